@@ -1,0 +1,147 @@
+"""The rules that every prompt set obeys, and the limits on its size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Set
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+# The sets of Guda (2026) hold at most 224 prompts, and a large study about 10,000.
+MAX_PROMPTS = 100_000
+# About 250,000 tokens, which is beyond the context that a residual stream is studied at.
+MAX_PROMPT_CHARS = 1_000_000
+
+Message = dict[str, str]
+Conversation = tuple[Message, ...]
+
+# The columns of `PromptSet.frame` that a factor must not shadow.
+RESERVED_COLUMNS = ("text", "group")
+
+
+def ordered(values: Any, what: str, expected: str) -> tuple[Any, ...]:
+    """Return the items of a sequence, refusing things whose iteration would mislead."""
+    if isinstance(values, pd.DataFrame):
+        raise TypeError(f"{what} is a DataFrame. Pass one column, or use PromptSet.from_frame.")
+    if (
+        isinstance(values, (str, bytes, Mapping, Set))
+        or not isinstance(values, Iterable)
+        or getattr(values, "ndim", 1) == 0
+    ):
+        raise TypeError(f"{what} must be {expected}, not {type(values).__name__}.")
+    return tuple(values)
+
+
+def check_count(count: int) -> None:
+    """Refuse a set with no prompts, or with more than the limit."""
+    if count == 0:
+        raise ValueError("There are no prompts. A prompt set needs at least one.")
+    if count > MAX_PROMPTS:
+        raise ValueError(
+            f"There are more prompts than the limit of {MAX_PROMPTS:,}. "
+            "Take a sample, or split them into several sets."
+        )
+
+
+def checked_texts(values: Any) -> tuple[str, ...]:
+    """Return the prompts as plain strings."""
+    texts = ordered(values, "prompts", "a string or a list of strings")
+    check_count(len(texts))
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            chat = isinstance(text, (Mapping, list, tuple))
+            remedy = "For chat, use PromptSet.from_messages" if chat else "Convert it or remove it"
+            raise TypeError(
+                f"Prompt {index} is {type(text).__name__} ({text!r:.40}), not a string. {remedy}."
+            )
+        if not text.strip():
+            raise ValueError(f"Prompt {index} is empty or only whitespace. Write it or remove it.")
+        if len(text) > MAX_PROMPT_CHARS:
+            raise ValueError(
+                f"Prompt {index} has {len(text):,} characters, over the limit of "
+                f"{MAX_PROMPT_CHARS:,}. Shorten it or split it."
+            )
+    return tuple(str(text) for text in texts)
+
+
+def checked_groups(values: Any, count: int) -> tuple[str, ...]:
+    """Return one group label per prompt, as strings."""
+    groups = _one_per_prompt(values, count, "groups")
+    for index, group in enumerate(groups):
+        if not pd.api.types.is_scalar(group):
+            raise TypeError(
+                f"The group of prompt {index} is {type(group).__name__}. Use a string or a number."
+            )
+        if is_missing(group):
+            raise ValueError(
+                f"Prompt {index} has no group. Give every prompt a group, or give no groups."
+            )
+    return tuple(str(group) for group in groups)
+
+
+def checked_factors(factors: Any, count: int) -> dict[str, tuple[int, ...]]:
+    """Return each factor's 0/1 level per prompt."""
+    if not isinstance(factors, (Mapping, pd.DataFrame)):
+        raise TypeError(
+            f"factors must be a dict such as {{'formal': [0, 1]}}, not {type(factors).__name__}."
+        )
+    checked = {}
+    for name, values in factors.items():
+        if not isinstance(name, str) or not name.strip() or name in RESERVED_COLUMNS:
+            raise ValueError(
+                f"{name!r} cannot name a factor. Use any string but 'text' and 'group'."
+            )
+        levels = _one_per_prompt(values, count, f"factor {name!r}")
+        for index, level in enumerate(levels):
+            if not isinstance(level, (Real, np.bool_)) or level not in (0, 1):
+                raise ValueError(
+                    f"Factor {name!r} is {level!r} for prompt {index}, but a level is 0 or 1. "
+                    "Recode it, or use groups for labels with more values."
+                )
+        checked[name] = tuple(int(level) for level in levels)
+    return checked
+
+
+def checked_conversations(values: Any) -> tuple[Conversation, ...]:
+    """Return a private copy of each conversation, as a tuple of plain dicts."""
+    conversations = ordered(values, "conversations", "a list of conversations")
+    check_count(len(conversations))
+    return tuple(_conversation(messages, index) for index, messages in enumerate(conversations))
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a value is None, NaN or blank text."""
+    if isinstance(value, str):
+        return not value.strip()
+    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
+
+
+def _one_per_prompt(values: Any, count: int, what: str) -> tuple[Any, ...]:
+    items = ordered(values, what, "a list with one value per prompt")
+    if len(items) != count:
+        raise ValueError(
+            f"The length of {what} is {len(items)}, but there are {count} prompts. "
+            "Give one value per prompt."
+        )
+    return items
+
+
+def _conversation(values: Any, index: int) -> Conversation:
+    expected = "a list of messages (wrap a single conversation in another list)"
+    messages = ordered(values, f"Conversation {index}", expected)
+    for position, message in enumerate(messages):
+        if not (
+            isinstance(message, Mapping)
+            and {"role", "content"} <= message.keys()
+            and all(isinstance(item, str) for pair in message.items() for item in pair)
+            and message["role"].strip()
+        ):
+            raise ValueError(
+                f"Message {position} of conversation {index} is {message!r:.60}. "
+                "Write it as {'role': 'user', 'content': '...'}, with strings for values."
+            )
+    if not any(message["content"].strip() for message in messages):
+        raise ValueError(f"Conversation {index} is empty. Write it or remove it.")
+    return tuple({str(key): str(value) for key, value in m.items()} for m in messages)

@@ -1,0 +1,210 @@
+"""`PromptSet`: prompts in a fixed order, with optional groups and factors."""
+
+from __future__ import annotations
+
+import html
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+import pandas as pd
+
+from . import _checks
+from ._checks import Conversation
+
+_PREVIEW_ROWS = 10
+_PREVIEW_CHARS = 200
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class PromptSet:
+    """An immutable, ordered set of prompts.
+
+    Args:
+        texts: The prompts. Each is kept exactly as given.
+        groups: One label per prompt, for measures that compare groups.
+        factors: For each named factor, one level per prompt: 0 or 1.
+        name: What figures and reports call the set.
+
+    An integer index gives a text. A slice, a list of indices or a boolean mask gives a set.
+
+    >>> prompts = PromptSet(["2 + 2 =", "3 + 4 =", "Once upon a"], ["sum", "sum", "story"])
+    >>> prompts
+    PromptSet(3 prompts, 2 groups)
+    >>> prompts[-1]
+    'Once upon a'
+    >>> prompts[[2, 0]].groups
+    ('story', 'sum')
+    """
+
+    texts: tuple[str, ...]
+    groups: tuple[str, ...] | None
+    factors: dict[str, tuple[int, ...]]
+    name: str | None
+    messages: tuple[Conversation, ...] | None
+
+    def __init__(
+        self,
+        texts: str | Iterable[str],
+        groups: Iterable[object] | None = None,
+        factors: Mapping[str, Iterable[int]] | None = None,
+        name: str | None = None,
+    ) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string or None, not {type(name).__name__}.")
+        texts = _checks.checked_texts([texts] if isinstance(texts, str) else texts)
+        vars(self).update(
+            texts=texts,
+            groups=None if groups is None else _checks.checked_groups(groups, len(texts)),
+            factors={} if factors is None else _checks.checked_factors(factors, len(texts)),
+            name=name,
+            messages=None,
+        )
+
+    @classmethod
+    def of(cls, prompts: Prompts) -> PromptSet:
+        """Return a set as it is, and make one from a string or a sequence of strings.
+
+        >>> PromptSet.of("The capital of France is").texts
+        ('The capital of France is',)
+        """
+        if isinstance(prompts, PromptSet):
+            return prompts
+        if isinstance(prompts, PathLike):
+            raise TypeError("prompts is a path. Open the file with PromptSet.read(path).")
+        return cls(prompts)
+
+    @classmethod
+    def from_messages(
+        cls,
+        conversations: Iterable[Iterable[Mapping[str, str]]],
+        groups: Iterable[object] | None = None,
+        *,
+        factors: Mapping[str, Iterable[int]] | None = None,
+        name: str | None = None,
+    ) -> PromptSet:
+        r"""Make one prompt of each conversation, a list of `{"role", "content"}` dicts.
+
+        The model's chat template is applied to `.messages`; `.texts` is only for reading.
+
+        >>> chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+        >>> PromptSet.from_messages([chat]).texts
+        ('system: Be brief.\nuser: Hi',)
+        """
+        messages = _checks.checked_conversations(conversations)
+        texts = ["\n".join(f"{m['role']}: {m['content']}" for m in chat) for chat in messages]
+        prompts = cls(texts, groups, factors, name)
+        vars(prompts).update(messages=messages)
+        return prompts
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> PromptSet:
+        """Rebuild the set that `to_dict` described.
+
+        >>> PromptSet.from_dict({"texts": ["a", "b"], "groups": ["x", "y"]})
+        PromptSet(2 prompts, 2 groups)
+        """
+        if not isinstance(data, Mapping) or "texts" not in data:
+            raise ValueError("The data has no 'texts'. Pass the result of PromptSet.to_dict().")
+        groups, factors, name = data.get("groups"), data.get("factors"), data.get("name")
+        if data.get("messages") is not None:
+            return cls.from_messages(data["messages"], groups, factors=factors, name=name)
+        return cls(data["texts"], groups, factors, name)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Describe the whole set in lists, dicts and strings that JSON can hold.
+
+        >>> PromptSet(["a"]).to_dict()
+        {'texts': ['a'], 'groups': None, 'factors': {}, 'name': None, 'messages': None}
+        """
+        messages = self.messages and [[dict(m) for m in chat] for chat in self.messages]
+        return {
+            "texts": list(self.texts),
+            "groups": None if self.groups is None else list(self.groups),
+            "factors": {factor: list(levels) for factor, levels in self.factors.items()},
+            "name": self.name,
+            "messages": messages,
+        }
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A new table indexed by `prompt`: `text`, `group` if any, and a column per factor.
+
+        >>> list(PromptSet(["a", "b"], ["x", "y"], {"formal": [0, 1]}).frame.columns)
+        ['text', 'group', 'formal']
+        """
+        groups = {} if self.groups is None else {"group": self.groups}
+        return pd.DataFrame({"text": self.texts, **groups, **self.factors}).rename_axis("prompt")
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.texts)
+
+    def __hash__(self) -> int:
+        return hash((self.texts, self.groups, self.name))
+
+    @overload
+    def __getitem__(self, key: int | np.integer[Any]) -> str: ...
+
+    @overload
+    def __getitem__(self, key: slice | Iterable[int]) -> PromptSet: ...
+
+    def __getitem__(self, key: Any) -> str | PromptSet:
+        if isinstance(key, slice):
+            return self._take(range(len(self))[key])
+        if isinstance(key, SupportsIndex) and getattr(key, "ndim", 0) == 0:
+            return self.texts[self._position(key)]
+        indices = key.tolist() if hasattr(key, "tolist") else key
+        indices = _checks.ordered(indices, "An index", "an integer, a slice or a list of integers")
+        if not indices or not all(isinstance(index, (bool, np.bool_)) for index in indices):
+            return self._take([self._position(index) for index in indices])
+        if len(indices) != len(self):
+            raise IndexError(f"The mask has {len(indices)} values for {len(self)} prompts.")
+        return self._take([position for position, keep in enumerate(indices) if keep])
+
+    def __repr__(self) -> str:
+        facts = [] if self.name is None else [repr(self.name)]
+        facts.append(_counted(len(self), "prompt" if self.messages is None else "conversation"))
+        if self.groups is not None:
+            facts.append(_counted(len(set(self.groups)), "group"))
+        if self.factors:
+            facts.append(f"factors: {', '.join(self.factors)}")
+        return f"PromptSet({', '.join(facts)})"
+
+    def _repr_html_(self) -> str:
+        preview = self[:_PREVIEW_ROWS].frame
+        preview["text"] = [_shortened(text) for text in preview["text"]]
+        hidden = len(self) - len(preview)
+        more = f"<p>and {hidden:,} more in <code>.frame</code></p>" if hidden else ""
+        return f"<div><p><b>{html.escape(repr(self))}</b></p>{preview.to_html()}{more}</div>"
+
+    def _position(self, index: SupportsIndex) -> int:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"There is no prompt {position}. Use 0 to {len(self) - 1}.")
+        return position
+
+    def _take(self, positions: Sequence[int]) -> PromptSet:
+        groups = None if self.groups is None else [self.groups[i] for i in positions]
+        factors = {name: [levels[i] for i in positions] for name, levels in self.factors.items()}
+        if self.messages is None:
+            return type(self)([self.texts[i] for i in positions], groups, factors, self.name)
+        messages = [self.messages[i] for i in positions]
+        return self.from_messages(messages, groups, factors=factors, name=self.name)
+
+
+Prompts: TypeAlias = PromptSet | str | Iterable[str]
+"""What works wherever a set does: a `PromptSet`, a string, or a sequence of strings."""
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _PREVIEW_CHARS else text[:_PREVIEW_CHARS] + "…"
