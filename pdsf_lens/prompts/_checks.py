@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
+from collections.abc import Set as AbstractSet
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,10 @@ import pandas as pd
 MAX_PROMPTS = 100_000
 # About 250,000 tokens, which is beyond the context that a residual stream is studied at.
 MAX_PROMPT_CHARS = 1_000_000
+# Room for the most prompts at 2,000 bytes each. It also bounds a workbook's unpacked size.
+MAX_FILE_BYTES = 200_000_000
+# Room for the most prompts in a table of 100 columns.
+MAX_CELLS = 10_000_000
 
 Message = dict[str, str]
 Conversation = tuple[Message, ...]
@@ -26,7 +31,7 @@ def ordered(values: Any, what: str, expected: str) -> tuple[Any, ...]:
     if isinstance(values, pd.DataFrame):
         raise TypeError(f"{what} is a DataFrame. Pass one column, or use PromptSet.from_frame.")
     if (
-        isinstance(values, (str, bytes, Mapping, Set))
+        isinstance(values, (str, bytes, Mapping, AbstractSet))
         or not isinstance(values, Iterable)
         or getattr(values, "ndim", 1) == 0
     ):
@@ -42,6 +47,24 @@ def check_count(count: int) -> None:
         raise ValueError(
             f"There are more prompts than the limit of {MAX_PROMPTS:,}. "
             "Take a sample, or split them into several sets."
+        )
+
+
+def check_size(size: int, what: str) -> None:
+    """Refuse a file that is larger than the limit."""
+    if size > MAX_FILE_BYTES:
+        raise ValueError(
+            f"{what} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. "
+            "Keep only the prompts, or split the file."
+        )
+
+
+def check_cells(count: int) -> None:
+    """Refuse a table that has more cells than the limit."""
+    if count > MAX_CELLS:
+        raise ValueError(
+            f"The table has more cells than the limit of {MAX_CELLS:,}. "
+            "Remove the rows and columns that you do not need."
         )
 
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias, overload
 
 import numpy as np
@@ -14,6 +15,9 @@ import pandas as pd
 
 from . import _checks
 from ._checks import Conversation
+from ._files import Format, read_fields
+from ._grid import HeaderRow
+from ._table import GroupColumn, select, table_of_frame
 
 _PREVIEW_ROWS = 10
 _PREVIEW_CHARS = 200
@@ -76,6 +80,71 @@ class PromptSet:
         if isinstance(prompts, PathLike):
             raise TypeError("prompts is a path. Open the file with PromptSet.read(path).")
         return cls(prompts)
+
+    @classmethod
+    def read(
+        cls,
+        path: str | PathLike[str],
+        *,
+        text: str | None = None,
+        group: GroupColumn = None,
+        factors: Sequence[str] | None = None,
+        format: Format | None = None,
+        header: HeaderRow = "auto",
+        delimiter: str | None = None,
+        sheet: str | None = None,
+    ) -> PromptSet:
+        r"""Read a text, CSV, TSV, xlsx, JSON or JSON Lines file into a set named after it.
+
+        A file that is ambiguous, damaged or over a limit raises a `ValueError`.
+
+        Args:
+            path: The file. Except for xlsx, it must be UTF-8.
+            text: The column of prompts. By default, one named `prompt`, `text` or the like.
+            group: The column of groups, or False for none. By default `group`, `group_id` or,
+                failing those, `category`.
+            factors: The factor columns. By default, all that hold both 0 and 1 and nothing else.
+            format: The format, when the file's ending does not give it.
+            header: The header's row, from 1, or None to call the columns "1", "2" and so on.
+            delimiter: The delimiter of a CSV or TSV file. By default the header shows it.
+            sheet: The name of a workbook's sheet, when several hold prompts.
+
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "mine.csv")
+        ...     _ = path.write_text("Prompt;Group\n007;spy\nNA;code\n")
+        ...     PromptSet.read(path).texts
+        ('007', 'NA')
+        """
+        file = Path(path).expanduser()
+        try:
+            fields = read_fields(
+                file, text=text, group=group, factors=factors,
+                format=format, header=header, delimiter=delimiter, sheet=sheet,
+            )  # fmt: skip
+            return cls.from_dict(fields)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{file}: {error}") from error
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: pd.DataFrame,
+        *,
+        text: str | None = None,
+        group: GroupColumn = None,
+        factors: Sequence[str] | None = None,
+        name: str | None = None,
+    ) -> PromptSet:
+        """Make one prompt of each row of a DataFrame, choosing columns as `read` does.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"opener": ["Hi", "Dear Sir"], "formal": [0, 1]})
+        >>> PromptSet.from_frame(frame, text="opener").factors
+        {'formal': (0, 1)}
+        """
+        fields = select(table_of_frame(frame), text=text, group=group, factors=factors)
+        return cls.from_dict(fields | {"name": name})
 
     @classmethod
     def from_messages(
