@@ -1,0 +1,138 @@
+"""Edits that scale, add to, hold or replace a part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step, describe
+from pdsf_lens.geometry.parts import Parts
+from pdsf_lens.geometry.pca import length, unit
+from pdsf_lens.geometry.subspaces import Bin, check_bin
+
+
+def _per_prompt(rows: Tensor, run: Run, what: str) -> Float[Tensor, "prompt d_model"]:
+    shape = len(run.texts), run.subspaces.d_model
+    if rows.shape not in (shape, shape[1:], (1, shape[1])):
+        raise ValueError(
+            f"Give one {what} for all prompts or one for each: shape [{shape[1]}] or "
+            f"{list(shape)}; got {list(rows.shape)}."
+        )
+    return rows.to(run.mean).expand(shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Builtin):
+    """Multiply a part by `factor`: 0 removes it, and −1 flips it.
+
+    >>> run = lens.generate(prompts, {"no S": pdsf.Scale("S", 0)}, max_new_tokens=4)
+    """
+
+    bin: Bin
+    factor: float
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_bin(self.bin)
+
+    def start(self, run: Run) -> EditFunction:
+        """Check that the bin is not empty."""
+        run.rank(self.bin)
+        return lambda parts, step: parts.state + (self.factor - 1) * parts[self.bin]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Add(Builtin):
+    """Add a vector, `[d_model]` or `[prompt, d_model]`, or only its part in `bin`.
+
+    >>> states = lens.residuals.states[-1]
+    >>> steer = pdsf.Add(states[0] - states[1], bin="D")
+    >>> run = lens.generate(prompts, steer, layer=-1, max_new_tokens=4)
+    """
+
+    vector: Float[Tensor, "*prompt d_model"]
+    bin: Bin | None = None
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vector, Tensor):
+            raise TypeError(f"Add takes a tensor first, then a bin; got {type(self.vector)}.")
+        if self.bin is not None:
+            check_bin(self.bin)
+
+    def start(self, run: Run) -> EditFunction:
+        """Check the vector's shape."""
+        vectors, bin = _per_prompt(self.vector, run, "vector"), self.bin
+        if bin is None:
+            return lambda parts, step: parts.state + vectors[step.prompts]
+        run.rank(bin)
+        return lambda parts, step: parts.state + parts.project(vectors[step.prompts], bin)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transplant(Builtin):
+    """Replace a part by a donor prompt's, projected into the recipient's bin, at the same length.
+
+    `donors` is one prompt for all, or one for each. A donor's part is that of its last token.
+
+    >>> swap = pdsf.Transplant("D", "Write a list of three fruits.")
+    >>> run = lens.generate(prompts, {"swapped": swap}, max_new_tokens=4)
+    """
+
+    bin: Bin
+    donors: Any
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_bin(self.bin)
+
+    def start(self, run: Run) -> EditFunction:
+        """Read the donors' parts."""
+        run.rank(self.bin)
+        given = _per_prompt(run.decompose(self.donors)[self.bin], run, "donor")
+
+        def transplant(parts: Parts, step: Step) -> Tensor:
+            own = parts[self.bin]
+            direction = unit(parts.project(given[step.prompts], self.bin))
+            return parts.state + (direction * length(own) - own)
+
+        return transplant
+
+    def __repr__(self) -> str:
+        return f"Transplant({describe(self.bin)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Freeze(Builtin):
+    """Hold a part at its value in step 0 or, with `lag`, at what the model computed that long ago.
+
+    >>> edits = {"frozen": pdsf.Freeze("F"), "one behind": pdsf.Freeze("F", lag=1)}
+    >>> run = lens.generate(prompts, edits, max_new_tokens=4)
+    """
+
+    bin: Bin
+    lag: int | None = None
+
+    def __post_init__(self) -> None:
+        check_bin(self.bin)
+        if self.lag is not None and not (isinstance(self.lag, int) and self.lag >= 0):
+            raise ValueError(f"lag is a whole number of steps from 0, or None; got {self.lag!r}.")
+
+    def start(self, run: Run) -> EditFunction:
+        """Begin with an empty memory."""
+        run.rank(self.bin)
+        memory: dict[int, Float[Tensor, "prompt d_model"]] = {}
+
+        def freeze(parts: Parts, step: Step) -> Tensor:
+            part = parts[self.bin]
+            source = 0 if self.lag is None else max(0, step.index - self.lag)
+            if self.lag is not None or step.index == 0:
+                memory[step.index] = part.new_zeros(len(run.texts), part.shape[-1])
+                memory[step.index][step.prompts] = part
+            memory.pop(source - 1, None)
+            return parts.state + (memory[source][step.prompts] - part)
+
+        return freeze

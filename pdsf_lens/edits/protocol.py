@@ -1,0 +1,125 @@
+"""What an edit is, and what it is told."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.geometry.parts import Parts
+from pdsf_lens.geometry.subspaces import Bin, Subspaces
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where an edit is being applied.
+
+    `index` is 0 in the prompt pass and grows by one per generated token. `prompts`, `[batch]`,
+    says which prompt each row is, however rows were sorted, batched or dropped.
+
+    >>> def fade(parts, step):
+    ...     return parts.state - parts.S / (1 + step.index)
+    >>> run = lens.generate("Once upon a time", fade, max_new_tokens=4)
+    """
+
+    index: int
+    prompts: Int[Tensor, "batch"]
+    layer: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """What an edit's `start` method is told, once for each batch and layer.
+
+    `texts` are all of the call's prompts, which `step.prompts` indexes. `decompose(prompts)` gives
+    the clean `Parts` of any prompts at this layer, each `[prompt, d_model]`.
+
+    >>> class Accumulate:
+    ...     def start(self, run):
+    ...         total = run.mean.new_zeros(len(run.texts), len(run.mean))
+    ...         def edit(parts, step):
+    ...             total[step.prompts] += parts.S
+    ...             return parts.state - parts.S + total[step.prompts] / (step.index + 1)
+    ...         return edit
+    >>> run = lens.generate("Once upon a time", Accumulate(), max_new_tokens=4)
+    """
+
+    texts: tuple[str, ...]
+    layer: int
+    seed: int
+    subspaces: Subspaces
+    decompose: Callable[[Any], Parts]
+
+    @property
+    def mean(self) -> Float[Tensor, "d_model"]:
+        """The mean state of the prompts that the lens was fitted on."""
+        return self.subspaces.mean
+
+    def rank(self, bin: Bin) -> int:
+        """How many coordinates `bin` has here. An empty bin is refused."""
+        rank = self.subspaces.rank(bin)
+        if rank == 0:
+            raise ValueError(
+                f"{bin} is empty at layer {self.layer}, so it cannot be edited. Fit the lens on "
+                "more, or more varied, prompts (and with an anchor, for P), or edit another bin."
+            )
+        return rank
+
+
+EditFunction = Callable[[Parts, Step], Float[Tensor, "batch d_model"]]
+
+
+@runtime_checkable
+class Starts(Protocol):
+    """An edit that prepares, or keeps memory. If it keeps none, it says `stateless = True`."""
+
+    def start(self, run: Run) -> EditFunction:
+        """A fresh function for one run."""
+
+
+Edit = EditFunction | Starts
+
+
+def start(edit: Edit, run: Run) -> EditFunction:
+    """The function that applies `edit` in this run."""
+    return edit.start(run) if isinstance(edit, Starts) else edit
+
+
+def stateless(edit: Edit) -> bool:
+    """Whether the edit's result depends on nothing that it saw at earlier steps."""
+    return getattr(edit, "stateless", not isinstance(edit, Starts))
+
+
+def check_edit(edit: object) -> None:
+    """Refuse what is not an edit."""
+    if isinstance(edit, type) or not (callable(edit) or isinstance(edit, Starts)):
+        raise TypeError(
+            f"{edit!r} is not an edit. Pass a function (parts, step) -> new state, or an object "
+            'such as Rotate("D").'
+        )
+
+
+def describe(value: object) -> str:
+    """A short name for an edit or one of its arguments."""
+    if isinstance(value, Tensor):
+        return f"tensor{list(value.shape)}"
+    name = getattr(value, "__name__", None)
+    if name is None and type(value).__repr__ is object.__repr__:
+        name = type(value).__name__
+    return "edit" if name == "<lambda>" else name or repr(value)
+
+
+class Builtin:
+    """Shows a built-in edit as the call that makes it."""
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{key}={describe(value)}" if position else describe(value)
+            for position, (key, value) in enumerate(vars(self).items())
+            if value is not None
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"

@@ -1,0 +1,124 @@
+"""Edits that keep a part's length and scramble its direction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step, describe
+from pdsf_lens.geometry.draws import generator, haar, normal, paper_draw, signs
+from pdsf_lens.geometry.parts import Parts
+from pdsf_lens.geometry.subspaces import Bin, check_bin
+
+# Up to this rank every prompt has a matrix of its own. F has thousands of coordinates, so there
+# prompts share one Haar matrix between signs of their own, which is Haar for each of them.
+OWN_MATRIX = 64
+
+Map = Callable[[Float[Tensor, "batch rank"], Int[Tensor, "batch"]], Float[Tensor, "batch rank"]]
+
+
+@lru_cache(maxsize=16)
+def _own_rotations(
+    texts: tuple[str, ...], seed: int, rank: int, exact: bool
+) -> Float[Tensor, "prompt rank rank"]:
+    if not exact:
+        return torch.stack([paper_draw(seed + i, rank, rank) for i in range(len(texts))])
+    draws = [generator(seed, "rotation", text).standard_normal((rank, rank)) for text in texts]
+    return haar(torch.from_numpy(np.stack(draws)))
+
+
+@lru_cache(maxsize=4)
+def _shared_rotation(seed: int, rank: int, device: torch.device) -> Float[Tensor, "rank rank"]:
+    like = torch.empty(0, device=device)
+    return haar(normal(generator(seed, "shared rotation"), rank, rank, like=like))
+
+
+def _own_signs(run: Run, rank: int, label: str) -> Float[Tensor, "prompt rank"]:
+    return torch.stack([signs(generator(run.seed, label, t), rank) for t in run.texts]).to(run.mean)
+
+
+def _rotation(run: Run, rank: int) -> Map:
+    if rank <= OWN_MATRIX:
+        q = _own_rotations(run.texts, run.seed, rank, run.subspaces.exact).to(run.mean)
+        return lambda c, prompts: einsum(q[prompts], c, "batch i j, batch j -> batch i")
+    shared = _shared_rotation(run.seed, rank, run.mean.device).to(run.mean)
+    before, after = _own_signs(run, rank, "before"), _own_signs(run, rank, "after")
+    return lambda c, prompts: (c * before[prompts]) @ shared * after[prompts]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rotate(Builtin):
+    """Turn a bin's coordinates by one random rotation per prompt, the same at every step.
+
+    About the origin, which is the default, the part keeps its length. `about="mean"` turns only
+    what sets a prompt apart from the mean of the fitted prompts.
+
+    >>> run = lens.generate(prompts, pdsf.Rotate("D"), layer=0.7, max_new_tokens=4)
+    >>> list(run.tokens)
+    ['baseline', "Rotate('D')"]
+    """
+
+    bin: Bin
+    _: KW_ONLY
+    about: Literal["origin", "mean"] | None = None
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_bin(self.bin)
+        if self.about not in (None, "origin", "mean"):
+            raise ValueError(f'about must be "origin" or "mean"; got {self.about!r}.')
+
+    def start(self, run: Run) -> EditFunction:
+        """Draw each prompt's rotation."""
+        rank = run.rank(self.bin)
+        if rank == 1:
+            raise ValueError(
+                f"{describe(self.bin)} has rank 1 at layer {run.layer}, and a line cannot be "
+                "rotated. Use Scale(bin, -1) to flip it, or rotate a wider bin."
+            )
+        turn = _rotation(run, rank)
+
+        def rotate(parts: Parts, step: Step) -> Tensor:
+            arm = parts.of(parts.state - run.mean) if self.about == "mean" else parts
+            old = arm.coordinates(self.bin)
+            return parts.state + parts.from_coordinates(turn(old, step.prompts) - old, self.bin)
+
+        return rotate
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mix(Builtin):
+    """Permute a bin's coordinates and flip their signs, in one random way per prompt.
+
+    The part keeps its length and stays inside the bin.
+
+    >>> effects = lens.effects(prompts, {"mixed": pdsf.Mix("F")})
+    """
+
+    bin: Bin
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_bin(self.bin)
+
+    def start(self, run: Run) -> EditFunction:
+        """Draw each prompt's permutation and signs."""
+        rank = run.rank(self.bin)
+        drawn = [generator(run.seed, "order", text).permutation(rank) for text in run.texts]
+        orders = torch.from_numpy(np.stack(drawn)).to(run.mean.device)
+        flips = _own_signs(run, rank, "flips")
+
+        def mix(parts: Parts, step: Step) -> Tensor:
+            old = parts.coordinates(self.bin)
+            new = old.gather(-1, orders[step.prompts]) * flips[step.prompts]
+            return parts.state + parts.from_coordinates(new - old, self.bin)
+
+        return mix

@@ -1,0 +1,41 @@
+"""Seeded random draws. They are made with NumPy, so that every device gets the same ones."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+def generator(seed: int, *labels: object) -> np.random.Generator:
+    """A stream that depends on the seed and the labels, and on nothing drawn before."""
+    digest = hashlib.blake2b(repr((int(seed), *labels)).encode(), digest_size=16).digest()
+    return np.random.default_rng(int.from_bytes(digest))
+
+
+def normal(rng: np.random.Generator, *shape: int, like: Tensor) -> Float[Tensor, "..."]:
+    """Standard normal draws with the dtype and device of `like`."""
+    return torch.from_numpy(rng.standard_normal(shape)).to(like)
+
+
+def signs(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
+    """Fair draws of ±1."""
+    return torch.from_numpy(rng.integers(0, 2, shape) * 2.0 - 1.0)
+
+
+def haar(gaussian: Float[Tensor, "*batch n k"]) -> Float[Tensor, "*batch n k"]:
+    """Turn Gaussian columns into uniformly distributed orthonormal ones.
+
+    QR alone is not uniform, since its sign convention favours some directions.
+    """
+    q, r = torch.linalg.qr(gaussian)
+    return q * r.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+
+
+def paper_draw(seed: int, rows: int, columns: int) -> Float[Tensor, "rows columns"]:
+    """The paper's draw: NumPy's QR of legacy normals, with no sign correction."""
+    gaussian = np.random.RandomState(seed).randn(rows, columns).astype(np.float32)
+    return torch.from_numpy(np.linalg.qr(gaussian)[0])

@@ -1,0 +1,1 @@
+"""Each measure takes a cloud and yields its observed curves, then those of its controls."""
