@@ -1,0 +1,145 @@
+"""Label pairs of texts: a few fixed rules, then three measures with a fitted cut-off each."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from . import degeneracy, frames, language, similarity
+from .labels import EQUIVALENT, FAILURE, FRAME_SHIFT, OUTCOMES, VARIANT, Judge
+from .text import read
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    """The value of each measure from which its outcome applies."""
+
+    repetition: float
+    overlap: float
+    reframing: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the default classifier knows about a pair."""
+
+    ruling: str | None
+    """The label, where a fixed rule settles it."""
+    repetition: float
+    """The share of the output that restates itself."""
+    baseline_repetition: float
+    overlap: float
+    """The share of wording in common."""
+    reframing: float
+    """The distance between the frames, discounted by the overlap."""
+
+    def label(self, cutoffs: Cutoffs) -> str:
+        """The outcome under the given cut-offs."""
+        if self.ruling is not None:
+            return self.ruling
+        alike = self.overlap >= cutoffs.overlap
+        if self.repetition >= cutoffs.repetition:
+            same_loop = alike and self.baseline_repetition >= cutoffs.repetition
+            return EQUIVALENT if same_loop else FAILURE
+        if alike:
+            return EQUIVALENT
+        return FRAME_SHIFT if self.reframing >= cutoffs.reframing else VARIANT
+
+
+def measure(baseline: str, output: str) -> Evidence:
+    """Apply the fixed rules to a pair and take its measures."""
+    before, after = read(baseline), read(output)
+    overlap = similarity.overlap(before, after)
+    ruling = None
+    if baseline.strip() == output.strip():
+        ruling = EQUIVALENT
+    elif degeneracy.broken(after) or language.switched(before, after):
+        ruling = FAILURE
+    elif similarity.same_wording(before, after):
+        ruling = EQUIVALENT
+    return Evidence(
+        ruling=ruling,
+        repetition=degeneracy.repetition(after),
+        baseline_repetition=degeneracy.repetition(before),
+        overlap=0.0 if similarity.changed_answer(before, after) else overlap,
+        reframing=frames.distance(frames.frame(before), frames.frame(after)) * (1 - overlap),
+    )
+
+
+@cache
+def fitted_cutoffs() -> Cutoffs:
+    """The cut-offs that ship with the package, written by `benchmarks/outcomes.py`."""
+    saved = files(__package__).joinpath("cutoffs.json").read_text(encoding="utf-8")
+    return Cutoffs(**json.loads(saved)["cutoffs"])
+
+
+def classify(
+    baselines: str | Iterable[str], outputs: str | Iterable[str], *, judge: Judge | None = None
+) -> list[str]:
+    """Label what kind of change leads from each baseline to its output.
+
+    The labels are automatic. The default reads only the two texts, runs locally and is
+    deterministic. A broken output is a Failure even if its baseline was broken in another way;
+    use `degenerate` on the baselines to set such pairs aside.
+
+    Args:
+        baselines: The unedited texts, or one text.
+        outputs: The edited texts, one per baseline.
+        judge: A function `(baseline, output) -> label` to use instead of the default, such as
+            `rubric_judge(ask)`. Identical texts are Equivalent without asking it.
+
+    Returns:
+        One of `OUTCOMES` per pair.
+
+    >>> story = "The ship drifted on, and the crew watched the stars in silence."
+    >>> classify([story, story], [story, "What a great opening line! Shall I continue it?"])
+    ['Equivalent', 'Frame-shift']
+    """
+    before, after = _texts(baselines, "baselines"), _texts(outputs, "outputs")
+    if len(before) != len(after):
+        raise ValueError(
+            f"classify needs one output per baseline, got {len(before)} baselines "
+            f"and {len(after)} outputs"
+        )
+    decide = _default_judge if judge is None else judge
+    labels = []
+    for index, (baseline, output) in enumerate(zip(before, after, strict=True)):
+        label = EQUIVALENT if baseline == output else decide(baseline, output)
+        if not isinstance(label, str) or label not in OUTCOMES:
+            raise ValueError(
+                f"the judge returned {label!r} for pair {index}; expected one of {OUTCOMES}"
+            )
+        labels.append(str(label))
+    return labels
+
+
+def degenerate(texts: str | Iterable[str]) -> list[bool]:
+    """Whether each text, on its own, is a loop, garbage or empty.
+
+    This is the test that `classify` applies to an output, so baselines are held to the same one.
+
+    >>> degenerate(["Paris.", "the the the the the the the the the", ""])
+    [False, True, True]
+    """
+    cutoff = fitted_cutoffs().repetition
+    return [
+        degeneracy.broken(text) or degeneracy.repetition(text) >= cutoff
+        for text in map(read, _texts(texts, "texts"))
+    ]
+
+
+def _default_judge(baseline: str, output: str) -> str:
+    return measure(baseline, output).label(fitted_cutoffs())
+
+
+def _texts(texts: str | Iterable[str], name: str) -> list[str]:
+    if isinstance(texts, str):
+        return [texts]
+    if not isinstance(texts, Iterable):
+        raise TypeError(f"{name} must be a string or strings, got {type(texts).__name__}")
+    listed = list(texts)
+    for index, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise TypeError(f"{name}[{index}] must be decoded text, got {type(text).__name__}")
+    return listed
