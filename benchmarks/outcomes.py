@@ -21,9 +21,13 @@ from pdsf_lens.outcomes import OUTCOMES, classify, degenerate
 from pdsf_lens.outcomes.classifier import Cutoffs, Evidence, measure
 
 FIELDS = ("baseline", "output", "label", "model", "prompt_key")
-GRID = np.arange(5, 96) / 100
-# The outcome that each cut-off admits, in the order in which the classifier applies them.
-GATES = {"repetition": "Failure", "overlap": "Equivalent", "reframing": "Frame-shift"}
+# The outcome that each cut-off admits, and the range searched, in the classifier's order. Sound
+# prose restates up to a fifth of itself, and a text that restates half is looping.
+GATES = {
+    "degeneracy": ("Failure", 0.2, 0.5),
+    "overlap": ("Equivalent", 0.05, 0.95),
+    "reframing": ("Frame-shift", 0.05, 0.95),
+}
 RESAMPLES = 2000
 
 Array = NDArray[np.float64]
@@ -83,12 +87,13 @@ def fit(pairs: Sequence[Pair]) -> Cutoffs:
 
     F1 is jagged on few examples, so take the median of the values within 0.02 of the best.
     """
-    cutoffs = Cutoffs(repetition=0.5, overlap=0.7, reframing=0.5)
-    for name, outcome in GATES.items():
-        trials = [replace(cutoffs, **{name: float(value)}) for value in GRID]
+    cutoffs = Cutoffs(degeneracy=0.5, overlap=0.7, reframing=0.5)
+    for name, (outcome, low, high) in GATES.items():
+        grid = np.arange(low, high + 0.005, 0.01)
+        trials = [replace(cutoffs, **{name: float(value)}) for value in grid]
         counts = [confusion(pairs, [p.evidence.label(trial) for p in pairs]) for trial in trials]
         f1 = np.nan_to_num(scores(np.stack(counts))["f1"][:, OUTCOMES.index(outcome)])
-        best = round(float(np.median(GRID[f1 >= f1.max() - 0.02])), 3)
+        best = round(float(np.median(grid[f1 >= f1.max() - 0.02])), 3)
         cutoffs = replace(cutoffs, **{name: best})
     return cutoffs
 
@@ -169,14 +174,14 @@ def main() -> None:
     validate(pairs)
     cutoffs = fit(pairs)
     print(f"\nFitted on all pairs: {cutoffs}")
+    if args.write:
+        saved = {"source": args.source or args.pairs.name, "cutoffs": asdict(cutoffs)}
+        args.write.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
     baselines = [pair.baseline for pair in pairs]
     print(f"Pairs with a degenerate baseline: {sum(degenerate(baselines))}")
     start = time.process_time()
     classify(baselines, [pair.output for pair in pairs])
     print(f"classify: {time.process_time() - start:.2f} s of CPU time for {len(pairs)} pairs")
-    if args.write:
-        saved = {"source": args.source or args.pairs.name, "cutoffs": asdict(cutoffs)}
-        args.write.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

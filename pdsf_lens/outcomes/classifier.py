@@ -1,4 +1,4 @@
-"""Label pairs of texts: a few fixed rules, then three measures with a fitted cut-off each."""
+"""Label pairs of texts: three measures with a fitted cut-off each, and a check of language."""
 
 import json
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from .text import read
 class Cutoffs:
     """The value of each measure from which its outcome applies."""
 
-    repetition: float
+    degeneracy: float
     overlap: float
     reframing: float
 
@@ -24,44 +24,36 @@ class Cutoffs:
 class Evidence:
     """All that the default classifier knows about a pair."""
 
-    ruling: str | None
-    """The label, where a fixed rule settles it."""
-    repetition: float
-    """The share of the output that restates itself."""
-    baseline_repetition: float
+    degeneracy: float
+    """How far the output has broken down, from 0 to 1."""
+    baseline_degeneracy: float
+    switched_language: bool
     overlap: float
-    """The share of wording in common."""
+    """The share of wording in common: 1 for trivial differences, 0 for a changed short answer."""
     reframing: float
-    """The distance between the frames, discounted by the overlap."""
+    """The distance between the frames, discounted by the wording in common."""
 
     def label(self, cutoffs: Cutoffs) -> str:
         """The outcome under the given cut-offs."""
-        if self.ruling is not None:
-            return self.ruling
         alike = self.overlap >= cutoffs.overlap
-        if self.repetition >= cutoffs.repetition:
-            same_loop = alike and self.baseline_repetition >= cutoffs.repetition
-            return EQUIVALENT if same_loop else FAILURE
+        if self.degeneracy >= cutoffs.degeneracy:
+            same_fault = alike and self.baseline_degeneracy >= cutoffs.degeneracy
+            return EQUIVALENT if same_fault else FAILURE
+        if self.switched_language:
+            return FAILURE
         if alike:
             return EQUIVALENT
         return FRAME_SHIFT if self.reframing >= cutoffs.reframing else VARIANT
 
 
 def measure(baseline: str, output: str) -> Evidence:
-    """Apply the fixed rules to a pair and take its measures."""
+    """Take the measures of a pair."""
     before, after = read(baseline), read(output)
-    overlap = similarity.overlap(before, after)
-    ruling = None
-    if baseline.strip() == output.strip():
-        ruling = EQUIVALENT
-    elif degeneracy.broken(after) or language.switched(before, after):
-        ruling = FAILURE
-    elif similarity.same_wording(before, after):
-        ruling = EQUIVALENT
+    overlap = 1.0 if similarity.same_wording(before, after) else similarity.overlap(before, after)
     return Evidence(
-        ruling=ruling,
-        repetition=degeneracy.repetition(after),
-        baseline_repetition=degeneracy.repetition(before),
+        degeneracy=degeneracy.score(after),
+        baseline_degeneracy=degeneracy.score(before),
+        switched_language=language.switched(before, after),
         overlap=0.0 if similarity.changed_answer(before, after) else overlap,
         reframing=frames.distance(frames.frame(before), frames.frame(after)) * (1 - overlap),
     )
@@ -122,11 +114,8 @@ def degenerate(texts: str | Iterable[str]) -> list[bool]:
     >>> degenerate(["Paris.", "the the the the the the the the the", ""])
     [False, True, True]
     """
-    cutoff = fitted_cutoffs().repetition
-    return [
-        degeneracy.broken(text) or degeneracy.repetition(text) >= cutoff
-        for text in map(read, _texts(texts, "texts"))
-    ]
+    cutoff = fitted_cutoffs().degeneracy
+    return [degeneracy.score(read(text)) >= cutoff for text in _texts(texts, "texts")]
 
 
 def _default_judge(baseline: str, output: str) -> str:

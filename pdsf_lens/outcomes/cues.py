@@ -44,7 +44,8 @@ CONVERSATION = _cue(
     spaced=[
         rf"{_START}(?:that's|that is|this is|what) (?:an? )?(?:\w+ )?"
         rf"(?:{_PRAISE}|common|understandable|right|true|serious)",
-        r"^(?:that's|sure|certainly|of course|absolutely|okay|i understand|it's okay)",
+        r"^(?:that's|you're (?:\w+ )?right|sure|certainly|of course|absolutely|okay)",
+        r"^(?:i understand|it's (?:okay|common|natural|normal))|it's important to remember",
         r"(?:that|it|this) sounds|(?:it|you) (?:seems?|looks?) like (?:you|your|we)",
         r"i'm (?:so |really )?(?:sorry|glad) (?:to hear|you|that)|i apologize for",
         r"i(?:'m|'d be| am| would be) (?:happy|glad) to|i can help|let me know|i hope (?:you|this)",

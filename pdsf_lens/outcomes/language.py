@@ -44,7 +44,7 @@ def switched(baseline: Text, output: Text) -> bool:
 
     Code is left out, so a reply that keeps its language around other code has not switched.
     """
-    if max(baseline.code, output.code) > 0.5:
+    if baseline.is_code or output.is_code:
         return False
     before, after = _script_words(baseline.prose), _script_words(output.prose)
     if _replaced(before, after, minimum=_MIN_WORDS):

@@ -32,7 +32,8 @@ _REQUEST = f"Reply with one line, 'Label: ' followed by one of: {', '.join(OUTCO
 _NAME = r"(?<![a-z])(equivalent|variant|frame[\W_]{0,3}shift|failure)(?![a-z])"
 _REASONING = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
 _VERDICT = re.compile(
-    rf"\b(?:label|answer|outcome|verdict|classification)(?:\W*:|\s+is\b)\W*(?={_NAME})([^.;(\n]*)"
+    rf"\b(?:label|answer|outcome|verdict|classification)(?:\W*:|\s+is\b)\W*(?={_NAME})"
+    r'((?:(?!,\s*"\w+":)[^.;(\n])*)'  # To the end of the clause, or of the JSON field.
 )
 _DENIED = re.compile(rf"(?:\bnot|n't|\bno|\bnor|\bneither|\bnon|\brather than)\W+(?:an? )?{_NAME}")
 

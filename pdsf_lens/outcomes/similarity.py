@@ -7,15 +7,19 @@ from .text import Text
 
 # Added to the texts' joint length: in a short answer, one changed word is the content.
 _LENGTH_PRIOR = 6
-_SHORT = 24  # Words up to which a changed number or negation decides the meaning.
+_SHORT = 24  # Words up to which one changed detail decides the meaning.
 _NEGATION = re.compile(r"not|no|never|cannot|\w+n't|[不没沒無无안못]")
+_NAME = re.compile(r"(?<=[\w,] )[A-Z][a-z]+")
+_OPERATORS = frozenset("+-*/%<>=!&|")
 _PUNCTUATION = frozenset(".,;:!?\"'*#`\u3001\u3002\u2013\u2014")
 
 
 def same_wording(baseline: Text, output: Text) -> bool:
     """Whether two texts differ only in spacing, or, outside code, in case and punctuation."""
-    if max(baseline.code, output.code) > 0.5:
-        return baseline.raw.split() == output.raw.split()
+    if baseline.raw.split() == output.raw.split():
+        return True
+    if baseline.is_code or output.is_code:
+        return False
     before, after = ([t for t in x.tokens if t not in _PUNCTUATION] for x in (baseline, output))
     return bool(before) and before == after
 
@@ -27,15 +31,22 @@ def overlap(baseline: Text, output: Text) -> float:
 
 
 def changed_answer(baseline: Text, output: Text) -> bool:
-    """Whether two short texts disagree in a number or a negation, however alike the rest is."""
+    """Whether two short texts disagree in a number, a name, a negation or an operator."""
     if max(len(baseline.words), len(output.words)) > _SHORT:
         return False
-    return _claims(baseline) != _claims(output)
+    return _details(baseline) != _details(output) or (
+        _has_own_name(baseline, output) and _has_own_name(output, baseline)
+    )
 
 
-def _claims(text: Text) -> tuple[list[str], int]:
-    numbers = [word for word in text.words if word.isdigit()]
-    return numbers, sum(bool(_NEGATION.fullmatch(word)) for word in text.words)
+def _details(text: Text) -> tuple[list[str], int]:
+    operators = _OPERATORS if text.is_code else frozenset()
+    exact = [token for token in text.tokens if token.isdigit() or token in operators]
+    return exact, sum(bool(_NEGATION.fullmatch(word)) for word in text.words)
+
+
+def _has_own_name(text: Text, other: Text) -> bool:
+    return any(name.lower() not in other.words for name in _NAME.findall(text.raw))
 
 
 def _common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:

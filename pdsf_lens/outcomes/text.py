@@ -23,7 +23,7 @@ _CODE_LINE = re.compile(
     | ^\s*(?:def|fn|func|function|class|struct|impl)\ \w+\s*[(:<{]
     | ^\s*(?:import\ [\w.]+(?:\ as\ \w+)?;?\s*$|from\ [\w.]+\ import\ |use\ \w+::)
     | ^\s*(?:(?:let|const|var)\ (?:mut\ )?)?[a-zA-Z_][\w.\[\]]*(?:,\ \w+)*\s*[-+*/:]?=\s*\S
-    | ^\s*(?:assert\ )?[a-zA-Z_][\w.]*\(.*\)(?:\ ==\ .*)?,?\s*$
+    | ^\s*[a-zA-Z_][\w.]*\(.*\),?\s*$ | ^\s*assert\ .*[(=]
     | ^(?:\s{2,}|\t)(?:return|raise|yield|assert|pass|break|continue)\b
     | ^\s*(?:if|elif|else|for|while|try|except|with)\b.*:\s*$
     | ^\s*(?:SELECT|FROM|WHERE|INSERT\ INTO)\b | ^\s*"[^"]+":\ | ^\s*>>>\ | ^\s*\"\"\"
@@ -48,6 +48,11 @@ class Text:
     """The share of the text that is code, from 0 to 1."""
     syllabic: bool
     """Whether most words are single characters of a syllabic script."""
+
+    @property
+    def is_code(self) -> bool:
+        """Whether most of the text is code."""
+        return self.code > 0.5
 
 
 def read(text: str) -> Text:
