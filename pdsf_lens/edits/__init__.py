@@ -4,6 +4,7 @@ from pdsf_lens.edits.basic import Add, Freeze, Scale, Transplant
 from pdsf_lens.edits.combine import AtSteps, Chain, Dose, Matched, WholePrompt
 from pdsf_lens.edits.protocol import Edit, Run, Step
 from pdsf_lens.edits.scramble import Mix, Rotate
+from pdsf_lens.edits.whole import Stretch, Turn
 
 __all__ = [
     "Add",
@@ -18,6 +19,8 @@ __all__ = [
     "Run",
     "Scale",
     "Step",
+    "Stretch",
     "Transplant",
+    "Turn",
     "WholePrompt",
 ]

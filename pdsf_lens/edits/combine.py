@@ -7,7 +7,6 @@ from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 
-import torch
 from torch import Tensor
 
 from pdsf_lens.edits.protocol import (
@@ -22,7 +21,7 @@ from pdsf_lens.edits.protocol import (
     stateless,
 )
 from pdsf_lens.geometry.parts import Parts
-from pdsf_lens.geometry.pca import NOISE, angle_between, dot, length, unit
+from pdsf_lens.geometry.pca import angle_between, length, turn, unit
 
 
 class _Wrapper(Builtin):
@@ -70,12 +69,8 @@ class Matched(_Wrapper):
         own, other = start(self.edit, run), start(self.to, run)
 
         def matched(parts: Parts, step: Step) -> Tensor:
-            state, outward = parts.state, unit(parts.state)
-            push = own(parts, step) - state
-            sideways = push - dot(push, outward) * outward
-            angle = angle_between(state, other(parts, step))
-            turned = angle.cos() * state + angle.sin() * length(state) * unit(sideways)
-            return torch.where(length(sideways) > NOISE * length(push), turned, state)
+            angle = angle_between(parts.state, other(parts, step))
+            return turn(parts.state, own(parts, step) - parts.state, angle)
 
         return matched
 

@@ -47,6 +47,16 @@ def angle_between(
     return 2 * torch.atan2(length(a - b), length(a + b))
 
 
+def turn(
+    vectors: Float[Tensor, "*batch d"], towards: Float[Tensor, "*batch d"], angle: Tensor
+) -> Float[Tensor, "*batch d"]:
+    """Turn through `angle` at unchanged length. With no sideways direction, stay put."""
+    outward = unit(vectors)
+    sideways = towards - dot(towards, outward) * outward
+    turned = angle.cos() * vectors + angle.sin() * length(vectors) * unit(sideways)
+    return torch.where(length(sideways) > NOISE * length(towards), turned, vectors)
+
+
 def fix_signs(columns: Float[Tensor, "*batch d k"]) -> Float[Tensor, "*batch d k"]:
     """Make each column's largest entry positive, so that every device gives the same basis."""
     return columns * columns.gather(-2, columns.abs().argmax(dim=-2, keepdim=True)).sign()

@@ -64,9 +64,14 @@ def _groups(cloud: Cloud) -> Int[Tensor, "prompt"]:
     return cloud.groups
 
 
+def has_pairs(cloud: Cloud) -> bool:
+    """Whether some pair of prompts shares a group and some pair does not."""
+    return cloud.groups is not None and 1 < len(cloud.groups.unique()) < len(cloud)
+
+
 def _checked_groups(cloud: Cloud) -> Int[Tensor, "prompt"]:
     count = len(_groups(cloud).unique())
-    if not 1 < count < len(cloud):
+    if not has_pairs(cloud):
         raise ValueError(
             "Discrimination needs at least two groups, and one of them with two prompts; got "
             f"{len(cloud)} prompts in {count} group(s). Regroup the prompts."
@@ -111,7 +116,9 @@ def discrimination(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate
     yield from observed(measure, cloud, controls)
     if controls is None:
         return
-    yield from band("surrogate", (_effects(cloud.cut(x), groups) for x in surrogates(cloud, controls)))
+    yield from band(
+        "surrogate", (_effects(cloud.cut(x), groups) for x in surrogates(cloud, controls))
+    )
     splits = (halves(cloud, rng) for rng in controls.streams("halves", SPLITS))
     yield from spread("held-out", (held_out(*split) for split in splits))
     cosines = {bin: Cosines(rows) for bin, rows in cloud.cut(cloud.rest).items()}

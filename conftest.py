@@ -1,0 +1,51 @@
+"""Fixtures for the tests and for the examples in docstrings."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ.setdefault("TQDM_DISABLE", "1")
+
+import tiny
+
+import pdsf_lens as pdsf
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def prompts():
+    return pdsf.prompts.narrative()[:48]
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny.bridge("llama")
+
+
+@pytest.fixture(scope="session")
+def lens(model, prompts):
+    return pdsf.fit(model, prompts)
+
+
+@pytest.fixture(scope="session", params=["bridge", "hooked"])
+def either(request, prompts):
+    """A lens on each model class."""
+    if request.param == "bridge":
+        return pdsf.fit(tiny.bridge("llama", chat=True), prompts)
+    if not tiny.HAS_HOOKED:
+        pytest.skip("TransformerLens 4 has no HookedTransformer")
+    return pdsf.fit(tiny.hooked(), prompts)
+
+
+@pytest.fixture(autouse=True)
+def _examples(request):
+    """Docstring examples run in an empty folder, with a model, prompts and a lens of their own."""
+    if isinstance(request.node, pytest.DoctestItem):
+        model, prompts = map(request.getfixturevalue, ("model", "prompts"))
+        names = {"model": model, "prompts": prompts, "lens": pdsf.fit(model, prompts)}
+        request.node.dtest.globs.update(names, pdsf=pdsf, torch=torch)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

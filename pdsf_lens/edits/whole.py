@@ -1,0 +1,54 @@
+"""Edits of the whole state, which tell its direction from its magnitude."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step
+from pdsf_lens.geometry.draws import generator, normal
+from pdsf_lens.geometry.parts import Parts
+from pdsf_lens.geometry.pca import turn
+from pdsf_lens.geometry.subspaces import visible
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Turn(Builtin):
+    """Turn the state in a random direction until it has moved `push` times its norm.
+
+    >>> effects = lens.effects(prompts, pdsf.Turn(0.2))
+    >>> round(float(effects.frame["push"].mean()), 3)
+    0.2
+    """
+
+    push: float
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.push <= 2:
+            raise ValueError(f"A turn moves a state by 0 to 2 times its norm; got {self.push!r}.")
+
+    def start(self, run: Run) -> EditFunction:
+        """Draw each prompt's direction."""
+        streams = [generator(run.seed, "turn", text) for text in run.texts]
+        drawn = torch.stack([normal(rng, len(run.mean), like=run.mean) for rng in streams])
+        towards = visible(drawn, centred=run.subspaces.centred)
+        angle = run.mean.new_tensor(2 * math.asin(self.push / 2))
+        return lambda parts, step: turn(parts.state, towards[step.prompts], angle)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stretch(Builtin):
+    """Lengthen the state by `push` times its norm, or shorten it if `push` is negative.
+
+    >>> effects = lens.effects(prompts, {"longer": pdsf.Stretch(0.2), "turned": pdsf.Turn(0.2)})
+    """
+
+    push: float
+
+    def __call__(self, parts: Parts, step: Step) -> Tensor:
+        return parts.state * (1 + self.push)

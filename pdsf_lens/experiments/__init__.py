@@ -1,0 +1,1 @@
+"""Whole experiments: they join prompts, models, geometry and edits, and return results."""

@@ -1,0 +1,99 @@
+"""The conditions of an experiment: named edits with their seeds and doses."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from pdsf_lens.edits import Dose, Edit, Matched, Rotate, WholePrompt
+from pdsf_lens.edits.protocol import check_edit, describe
+from pdsf_lens.experiments.layers import as_list
+from pdsf_lens.geometry.subspaces import Subspaces
+
+BASELINE = "baseline"
+FIRST_SEED = 42
+Edits = Edit | Mapping[str, Edit] | None
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One edit under one seed, and at one dose if the push is fixed."""
+
+    condition: str
+    edit: Edit
+    seed: int
+    dose: float | None = None
+
+    @property
+    def whole_prompt(self) -> bool:
+        """Whether the edit covers every position of the prompt."""
+        return isinstance(self.edit, WholePrompt)
+
+
+def default_edits(layers: Sequence[Subspaces]) -> dict[str, Edit]:
+    """The paper's four rotations and the two matched controls, less any bin too narrow to turn."""
+    bins = ("D", "S", "F-topK", "random")
+    wide = [bin for bin in bins if all(bases.rank(bin) > 1 for bases in layers)]
+    if narrow := [bin for bin in bins if bin not in wide]:
+        message = f"Left out {', '.join(narrow)}: too narrow to rotate. Fit on more prompts."
+        warnings.warn(message, stacklevel=2)
+    edits: dict[str, Edit] = {bin: Rotate(bin) for bin in wide}
+    matched = [bin for bin in ("S", "random") if bin in wide and "D" in wide]
+    return edits | {f"{bin} matched to D": Matched(Rotate(bin), to=Rotate("D")) for bin in matched}
+
+
+def named_edits(edits: Edit | Mapping[str, Edit]) -> dict[str, Edit]:
+    """One edit or a dict of them, checked and named."""
+    if isinstance(edits, list | tuple):
+        raise TypeError("Name the edits in a dict to compare them, or join them with Chain(...).")
+    named = dict(edits) if isinstance(edits, Mapping) else {describe(edits): edits}
+    for name, edit in named.items():
+        check_edit(edit)
+        if not isinstance(name, str) or name == BASELINE:
+            raise ValueError(
+                f"A condition's name is a string other than {BASELINE!r}; got {name!r}."
+            )
+    return named
+
+
+def check_seed(seed: Any) -> int:
+    """The seed, if it is one."""
+    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**31):
+        raise ValueError(f"A seed is a whole number from 0 to 2**31 - 1; got {seed!r}.")
+    return int(seed)
+
+
+def seeds_of(seeds: int | Sequence[int]) -> list[int]:
+    """A list of seeds; a count means that many from 42 on."""
+    listed = (
+        range(FIRST_SEED, FIRST_SEED + seeds) if isinstance(seeds, Integral) else as_list(seeds)
+    )
+    if not listed:
+        raise ValueError(f"seeds is a count from 1, or a list of seeds; got {seeds!r}.")
+    return list(dict.fromkeys(map(check_seed, listed)))
+
+
+def arms_of(
+    edits: Edits, layers: Sequence[Subspaces], seeds: Sequence[int], pushes: Any = None
+) -> list[Arm]:
+    """Every edit at every dose under every seed."""
+
+    def dosed(edit: Edit, dose: float | None) -> Edit:
+        if dose is None:
+            return edit
+        return (
+            WholePrompt(Dose(edit.edit, dose))
+            if isinstance(edit, WholePrompt)
+            else Dose(edit, dose)
+        )
+
+    named = default_edits(layers) if edits is None else named_edits(edits)
+    return [
+        Arm(name, dosed(edit, dose), check_seed(seed), dose)
+        for name, edit in named.items()
+        for dose in as_list(pushes)
+        for seed in seeds
+    ]

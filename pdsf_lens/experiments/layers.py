@@ -1,0 +1,51 @@
+"""How users name layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+Layer = int | float
+"""A block from 0, negative from the end; or, as a float in (0, 1], a depth."""
+Layers = Layer | Iterable[Layer] | Literal["all"]
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value or several, as a list of plain Python values."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        value = value.tolist()
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def block_of(layer: Layer, n_layers: int) -> int:
+    """The block whose `resid_post` is meant."""
+    if not isinstance(layer, bool):
+        if isinstance(layer, Integral):
+            if -n_layers <= int(layer) < n_layers:
+                return int(layer) % n_layers
+        elif isinstance(layer, Real) and 0 < layer <= 1:
+            return max(1, math.floor(round(layer * n_layers, 9))) - 1  # 0.58 · 50 is 28.999…
+    raise ValueError(
+        f"Unknown layer {layer!r}. Give a block from 0 to {n_layers - 1} (or from -{n_layers} to "
+        "-1, counting from the end), or a depth as a float in (0, 1]."
+    )
+
+
+def blocks_of(layers: Layers, n_layers: int, held: Sequence[int]) -> list[int]:
+    """The distinct blocks meant, in order. They must be among those `held`."""
+    if isinstance(layers, str) and layers == "all":
+        return list(held)
+    blocks = sorted({block_of(layer, n_layers) for layer in as_list(layers)})
+    if not blocks:
+        raise ValueError('No layer was given. Name one, or pass "all".')
+    if missing := [block for block in blocks if block not in held]:
+        raise ValueError(
+            f"Layer {missing[0]} is not among the layers held, {list(held)}. Choose one of "
+            'those, or fit with layers="all".'
+        )
+    return blocks

@@ -1,0 +1,222 @@
+"""The adapter for `TransformerBridge`.
+
+Transformers owns the loop over blocks, and with it the masks and rotary embeddings. So a pass runs
+a replica of the model in which each block sits behind a gate that can skip it, tap it or stop.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import transformers
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from pdsf_lens.models.base import Entry, Model, Resid, Taps
+from pdsf_lens.models.cache import Cache, Heads, KeyValues
+from pdsf_lens.models.lean import BLOCKS, lean, supports_sdpa
+from pdsf_lens.models.linear import FastMatmuls
+from pdsf_lens.models.modules import replica
+
+
+class _CacheLayer(DynamicLayer):
+    """One layer of our cache, as Transformers expects it."""
+
+    def __init__(self, cache: KeyValues, layer: int) -> None:
+        super().__init__()
+        self._cache, self._layer, self.is_initialized = cache, layer, True
+
+    def update(self, keys: Heads, values: Heads, *_: Any, **__: Any) -> tuple[Heads, Heads]:
+        return self._cache.write(self._layer, keys, values)
+
+    def get_seq_length(self) -> int:
+        return self._cache.length
+
+
+class _OwnCache(transformers.DynamicCache):
+    """The model's own cache, for layers that keep more than keys and values."""
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        self.reorder_cache(rows)
+
+
+class _Arrived(Exception):
+    """Carries the last wanted block's output past the rest of the forward pass."""
+
+
+@dataclass
+class _Route:
+    """What the gates do in the current pass."""
+
+    taps: Taps = field(default_factory=dict)
+    entry: Entry | None = None
+    last: int = 0
+    tuples: bool = False  # whether this model's blocks return tuples
+
+
+class _Gate(nn.Module):
+    def __init__(self, block: nn.Module, layer: int, route: _Route, *, reroute: bool) -> None:
+        super().__init__()
+        vars(self).update(_block=block, _layer=layer, _route=route, _reroute=reroute)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)
+
+    def forward(self, resid: Resid, *args: Any, **kwargs: Any) -> Any:
+        route, layer, extras = self._route, self._layer, (None,)
+        if route.entry is None or layer > route.entry[0]:
+            with FastMatmuls() if self._reroute else nullcontext():
+                output = self._block(resid, *args, **kwargs)
+            route.tuples = isinstance(output, tuple)
+            resid, extras = (output[0], output[1:]) if route.tuples else (output, extras)
+        elif layer == route.entry[0]:
+            resid = route.entry[1]
+        if layer in route.taps:
+            resid = route.taps[layer](resid)
+        if layer == route.last:
+            raise _Arrived(resid)
+        return (resid, *extras) if route.tuples else resid
+
+
+class Bridged(Model):
+    """Runs a `TransformerBridge` through the Transformers model inside it."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.inner = module.original_model
+        if not isinstance(self.inner, transformers.GenerationMixin):
+            raise self.unsupported("it does not generate text through Transformers")
+        if self.inner.config.is_encoder_decoder:
+            raise self.unsupported("it has an encoder")
+        self._takes = inspect.signature(self.inner.forward).parameters
+        if "past_key_values" not in self._takes:
+            raise self.unsupported("it keeps no keys and values")
+        self._config = self.inner.config.get_text_config()
+        self._route = _Route()
+        self._replicas: dict[bool, nn.Module] = {}
+
+    @property
+    def processed(self) -> bool:
+        return bool(self.module._weights_processed)
+
+    @property
+    def revision(self) -> str | None:
+        return getattr(self.inner.config, "_commit_hash", None)
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return [self.module, self.inner]
+
+    @cached_property
+    def ordinary(self) -> bool:
+        layers = transformers.DynamicCache(config=self.inner.config).layers
+        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+
+    @cached_property
+    def logit_scale(self) -> float:
+        return 1 / (getattr(self._config, "logits_scaling", None) or 1) * self._unfolded_scale()
+
+    def _unfolded_scale(self) -> float:
+        return 1.0 if self.processed else getattr(self._config, "logit_scale", None) or 1.0
+
+    def listed_stop_tokens(self) -> list[int | list[int] | None]:
+        configs = self._config, self.inner.generation_config
+        return [getattr(config, "eos_token_id", None) for config in configs]
+
+    def generate_inputs(self, tokens: Tensor, mask: Tensor) -> dict[str, Any]:
+        return {"prepend_bos": False, "attention_mask": mask.long()}
+
+    def new_cache(self, capacity: int) -> Cache:
+        return KeyValues(capacity) if self.fast else _OwnCache(config=self.inner.config)
+
+    @cached_property
+    def _unwrappable(self) -> bool:
+        """Processed weights live in the wrappers, and accelerate binds hooks to the originals."""
+        placed = any(hasattr(module, "_hf_hook") for module in self.inner.modules())
+        known = all(type(block).__name__ in BLOCKS for block in self.module.blocks)
+        return known and not placed and not self.processed
+
+    @cached_property
+    def _sdpa(self) -> bool:
+        return self._unwrappable and supports_sdpa(self.inner, self.module.blocks)
+
+    def capturable(self, capacity: int) -> bool:
+        window = getattr(self._config, "sliding_window", None) or capacity
+        return self.fast and self._sdpa and capacity <= window and "position_ids" in self._takes
+
+    def _replica(self) -> nn.Module:
+        """The model with gates, copied only along the way from its root to its blocks."""
+        unwrap = self.fast and self._unwrappable
+        config = copy.deepcopy(self._config)
+        config.output_attentions = config.output_hidden_states = False
+        if unwrap and self._sdpa:
+            config._attn_implementation = "sdpa"
+        configs = {id(self._config): config}
+        reroute = self.fast and not unwrap and self.device.type == "cpu"
+        gates = nn.ModuleList(
+            _Gate(lean(block, configs) if unwrap else block, i, self._route, reroute=reroute)
+            for i, block in enumerate(self.module.blocks)
+        )
+
+        def rebuild(module: nn.Module, path: list[str]) -> nn.Module:
+            if not path:
+                return gates
+            child = rebuild(module.get_submodule(path[0]), path[1:])
+            twin = replica(module, {path[0]: child}, hooks=True)
+            vars(twin).pop("forward", None)  # accelerate's, which would run the original
+            if vars(twin).get("config") is self._config:
+                vars(twin)["config"] = config
+            return twin
+
+        return rebuild(self.inner, self.module.real_components["blocks"][0].split("."))
+
+    def run(
+        self,
+        tokens: Int[Tensor, "row new"],
+        mask: Bool[Tensor, "row pos"],
+        cache: Cache,
+        taps: Taps,
+        entry: Entry | None = None,
+    ) -> Resid:
+        ones = mask.long()
+        positions = (ones.cumsum(dim=-1) - 1).clamp_min(0)[:, -tokens.shape[1] :]
+        resid = self.segment(tokens, ones, positions, cache, taps, entry, self.n_layers - 1)
+        if isinstance(cache, KeyValues):
+            cache.length += tokens.shape[1]
+        elif self.ordinary and cache.get_seq_length() != mask.shape[1]:  # type: ignore[attr-defined]
+            raise self.unsupported("its key-value cache stays empty. Use transformers>=5.9,<5.24")
+        return resid
+
+    def segment(
+        self,
+        tokens: Int[Tensor, "row new"],
+        mask: Tensor,
+        positions: Int[Tensor, "row new"],
+        cache: Any,
+        taps: Taps,
+        entry: Entry | None,
+        last: int,
+    ) -> Resid:
+        """The `resid_post` of block `last`, running only the blocks after the entry."""
+        if self.fast not in self._replicas:
+            self._replicas[self.fast] = self._replica()
+        if isinstance(cache, KeyValues):
+            cache = transformers.Cache(layers=[_CacheLayer(cache, i) for i in range(self.n_layers)])
+        inputs = {"attention_mask": mask, "past_key_values": cache, "use_cache": True}
+        if "position_ids" in self._takes:
+            inputs["position_ids"] = positions
+        route = self._route
+        route.taps, route.entry, route.last = taps, entry, last
+        try:
+            self._replicas[self.fast](tokens, **inputs)
+        except _Arrived as arrived:
+            return arrived.args[0]
+        finally:
+            route.taps, route.entry = {}, None
+        raise self.unsupported("its forward pass does not run its blocks in turn")

@@ -1,0 +1,74 @@
+"""Caching `resid_post`, and ranking the tokens that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.models.base import Model, Resid
+from pdsf_lens.models.batching import in_batches, pass_tokens, plan, row_limit
+from pdsf_lens.models.streams import Reader
+from pdsf_lens.models.text import Ids, pad
+from pdsf_lens.progress import progress
+
+# The most logits that exist at once: 32 MB in float32.
+LOGITS_AT_ONCE = 2**23
+
+
+def logit_rows(model: Model) -> int:
+    """How many positions' logits to compute at once."""
+    scale = 1 if model.device.type == "cpu" else 16
+    return max(1, scale * LOGITS_AT_ONCE // model.cfg.d_vocab)
+
+
+def capture(
+    model: Model, ids: Sequence[Ids], layers: Sequence[int]
+) -> tuple[Float[Tensor, "layer prompt d_model"], Float[Tensor, "prompt d_model"]]:
+    """Each prompt's last position at `layers`, and at the last block. Duplicates run once."""
+    distinct = {row: index for index, row in reversed(list(enumerate(ids)))}
+    firsts = sorted(distinct.values())
+    reader = Reader(model, ids)
+    kept = [*layers, model.n_layers - 1]
+    states = torch.empty(len(kept), len(ids), model.d_model, device=model.device)
+
+    def limit(length: int) -> int:
+        return min(row_limit(model, length), max(1, pass_tokens(model) // (length - reader.shared)))
+
+    batches = [torch.tensor(firsts)[b].numpy() for b in plan([len(ids[i]) for i in firsts], limit)]
+    with progress(len(firsts), "Capturing", "prompt") as bar:
+        for batch, found in in_batches(batches, lambda b: reader.read(b, layers).states):
+            states[:, batch] = torch.stack([found[layer] for layer in kept]).float()
+            bar.update(len(batch))
+    if len(firsts) < len(ids):
+        states = states[:, [distinct[row] for row in ids]]
+    return states[:-1], states[-1]
+
+
+def capture_positions(
+    model: Model, ids: Ids, layers: Sequence[int]
+) -> tuple[Float[Tensor, "layer pos d_model"], Float[Tensor, "pos d_model"]]:
+    """Every position of one prompt at `layers`, and at the last block."""
+    states = {}
+
+    def keep(layer: int, resid: Resid) -> Resid:
+        states[layer] = resid[0].to(model.device, torch.float32, copy=True)
+        return resid
+
+    taps = {layer: partial(keep, layer) for layer in layers}
+    final = model.run(*pad(model, [ids]), model.new_cache(len(ids)), taps)
+    return torch.stack([states[layer] for layer in layers]), final[0]
+
+
+def rank_tokens(model: Model, final: Float[Tensor, "row d_model"]) -> Int[Tensor, "3 row"]:
+    """The most likely, the second most likely and the least likely next token of each row."""
+    ranked = []
+    for rows in final.split(logit_rows(model)):
+        logits = model.logits(rows)
+        best, worst = logits.argmax(dim=-1), logits[:, : len(model.tokenizer)].argmin(dim=-1)
+        second = logits.scatter(-1, best[:, None], -torch.inf).argmax(dim=-1)
+        ranked.append(torch.stack([best, second, worst]))
+    return torch.cat(ranked, dim=1)

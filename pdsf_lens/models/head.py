@@ -1,0 +1,81 @@
+"""The unembedding as directions in the residual stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.models.base import Model
+from pdsf_lens.models.linear import linear
+from pdsf_lens.models.modules import without_hooks
+
+# Rows per slice of the unembedding, so that a float32 copy of all of it never exists.
+VOCAB_SLICE = 16384
+
+
+class Head:
+    """Reads the final norm and the unembedding. Make one per call: it remembers the weights."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @contextmanager
+    def _weights(self) -> Iterator[Float[Tensor, "d_vocab d_model"]]:
+        """The unembedding's rows, fetched from disk for the moment if they were offloaded."""
+        from accelerate.utils import align_module_device
+
+        unembed = self.model.module.unembed
+        with torch.no_grad(), align_module_device(getattr(unembed, "original_component", unembed)):
+            yield unembed.W_U.T
+
+    def _seen(self, vectors: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return vectors - vectors.mean(dim=-1, keepdim=True) if self.model.layer_norm else vectors
+
+    @cached_property
+    def _gain(self) -> Float[Tensor, "d_model"]:
+        """The final norm's gain, by probing, which covers biases, folding and Gemma's 1 + w."""
+        model = self.model
+        probe = 64.0 - 128.0 * (torch.arange(model.d_model, device=model.head_device) % 2)
+        with torch.no_grad():
+            both = torch.stack([probe, -probe])[None].to(model.dtype)
+            up, down = without_hooks(model.module.ln_final)(both)[0].float()
+        normed = self._seen(probe) / self._seen(probe).square().mean().sqrt()
+        return ((up - down) / 2 / normed).to(model.device)
+
+    @cached_property
+    def _mean_row(self) -> Float[Tensor, "d_model"]:
+        with self._weights() as rows:
+            total = sum(part.sum(dim=0, dtype=torch.float32) for part in rows.split(VOCAB_SLICE))
+            return (total / len(rows)).to(self.model.device)  # type: ignore[union-attr]
+
+    def rows(self, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:
+        """The tokens' rows of the unembedding, as the model stores them."""
+        with self._weights() as rows:
+            return rows[tokens.to(rows.device)].float().to(self.model.device)
+
+    def gradients(self, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:
+        """What raises each token's logit above the mean logit, however the weights are stored."""
+        return self._seen((self.rows(tokens) - self._mean_row) * self._gain)
+
+    def directions(self, tokens: Int[Tensor, "*b"], *, raw: bool) -> Float[Tensor, "*b d_model"]:
+        """Unit vectors along the tokens' rows if `raw`, and otherwise along their gradients."""
+        return F.normalize(self.rows(tokens) if raw else self.gradients(tokens), dim=-1)
+
+    def scale(self, states: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
+        """What the final norm and the model would multiply these states' parts by."""
+        spread = self._seen(states).square().mean(dim=-1, keepdim=True) + self.model.cfg.eps
+        return self.model.logit_scale * spread.rsqrt()
+
+    def read(self, vectors: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
+        """How much each vector adds to every logit, relative to the mean logit."""
+        normed = self._seen(vectors.to(self._gain)) * self._gain
+        with self._weights() as rows:
+            slices = [linear(normed.to(rows.device), p.float()) for p in rows.split(VOCAB_SLICE)]
+        logits = torch.cat(slices, dim=-1)
+        return logits - logits.mean(dim=-1, keepdim=True)

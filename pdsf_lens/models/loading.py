@@ -1,0 +1,65 @@
+"""Loading a model, and choosing the adapter for one that the user loaded."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from pdsf_lens.models.base import Model
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = torch.float32,
+    hooked: bool = False,
+    **options: Any,
+) -> Any:
+    """Load a model from the Hugging Face Hub or a folder, with its weights unprocessed.
+
+    The result is a `TransformerBridge` or, with `hooked=True`, a `HookedTransformer`. It goes on
+    CUDA when there is one, and never on MPS unasked. Other options, such as `device_map` and
+    `revision`, are passed to TransformerLens.
+
+    >>> model = pdsf.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    """
+    precision = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not (isinstance(precision, torch.dtype) and precision.is_floating_point):
+        raise ValueError(f"Unknown dtype {dtype!r}. Choose float32, bfloat16 or float16.")
+    if device is None and not {"device_map", "n_devices"} & options.keys():
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    name = os.fspath(name)
+    if not hooked:
+        from transformer_lens.model_bridge import TransformerBridge
+
+        return TransformerBridge.boot_transformers(name, device=device, dtype=precision, **options)
+    try:
+        from transformer_lens import HookedTransformer
+    except ImportError as error:
+        raise ImportError(
+            "TransformerLens 4 has no HookedTransformer. Leave out hooked=True, or install "
+            '"transformer-lens<4".'
+        ) from error
+    boot = HookedTransformer.from_pretrained_no_processing
+    return boot(name, device=device, dtype=precision, **options).eval()
+
+
+def wrap(model: Any) -> Model:
+    """The adapter for a TransformerLens model. It is cheap, so each call makes its own."""
+    classes = {cls.__name__ for cls in type(model).__mro__}
+    if "HookedTransformer" in classes:
+        from pdsf_lens.models.hooked import Hooked
+
+        return Hooked(model)
+    if "TransformerBridge" in classes:
+        from pdsf_lens.models.bridged import Bridged
+
+        return Bridged(model)
+    raise TypeError(
+        f"Unsupported model: expected a HookedTransformer or a TransformerBridge, got "
+        f"{type(model).__name__}. Load it with pdsf_lens.load(name). A remote bridge cannot run "
+        "edits written in Python."
+    )

@@ -1,0 +1,142 @@
+"""Figures of what edits do: survival, outcomes, the depth map, KL, recovery and decay."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from pdsf_lens.plots.style import (
+    BIN_COLOURS,
+    CONTROL,
+    add_curve,
+    lines_for,
+    panels,
+    plain,
+    whole_ticks,
+)
+
+# From mild to severe, in lightness as well as hue, and apart from the bins' colours.
+OUTCOME_COLOURS = {
+    "Equivalent": "#DDDDDD",
+    "Variant": "#DDCC77",
+    "Frame-shift": "#AA4499",
+    "Failure": "#222255",
+}
+
+
+def curves(
+    frame: pd.DataFrame,
+    *,
+    x: str,
+    title: str,
+    x_axis: str,
+    y_axis: str,
+    pushes: Mapping[str, float] | None = None,
+    facet: str | None = None,
+    shape: str = "linear",
+    **trace: Any,
+) -> go.Figure:
+    """A curve with its band for each condition, and the size of its push in the legend."""
+    parts = list(frame.groupby(facet, sort=False)) if facet else [("", frame)]
+    figure = panels(title, [name for name, _ in parts], x=x_axis, y=y_axis)
+    lines = lines_for(frame["condition"])
+    for col, (_, panel) in enumerate(parts, start=1):
+        for condition, curve in panel.groupby("condition", sort=False):
+            name = f"{condition} (push {pushes[condition]:.2f})" if pushes else condition
+            line = {**lines[condition], "shape": shape}
+            add_curve(figure, curve, x, name, line, col=col, legend=col == 1, **trace)
+    if frame[x].dtype.kind == "i":
+        figure.update_xaxes(**whole_ticks(frame[x], 10 // len(parts)))
+    return figure.update_layout(showlegend=True, legend_tracegroupgap=2)
+
+
+def depth_map(summary: pd.DataFrame, value: str, label: str) -> go.Figure:
+    """A layer × condition heat map of one summary column, beside that of the push."""
+    names = [label, "size of the push, ‖Δh‖/‖h‖"]
+    conditions, layers = summary["condition"].unique(), summary["layer"].unique()
+    height = max(320, 260 + 32 * len(conditions))
+    figure = panels("Where each edit acts", names, x="edited layer", y="condition", height=height)
+    numeric = summary["layer"].dtype.kind == "i" and len(set(pd.Series(layers).diff()[1:])) == 1
+    for col, (column, scale) in enumerate(((value, "Viridis"), ("push", "Greys")), start=1):
+        grid = summary.pivot(index="condition", columns="layer", values=column)
+        left, right = figure.get_subplot(1, col).xaxis.domain
+        figure.add_heatmap(
+            z=grid.loc[conditions, layers].to_numpy(float),
+            x=layers if numeric else [str(layer) for layer in layers],
+            y=[plain(condition) for condition in conditions],
+            zmin=0,
+            colorscale=scale,
+            reversescale=column == "steps_unchanged",
+            xgap=1,
+            ygap=1,
+            colorbar={"orientation": "h", "thickness": 10, "len": right - left},
+            hovertemplate="%{y}, layer %{x}: %{z:.2f}<extra></extra>",
+            row=1,
+            col=col,
+        )
+        place = {"x": (left + right) / 2, "y": 0, "yref": "container", "yanchor": "bottom"}
+        figure.data[-1].colorbar.update(place)
+    figure.update_yaxes(type="category", autorange="reversed")
+    return figure.update_xaxes(**whole_ticks(summary["layer"]) if numeric else {"type": "category"})
+
+
+def _by_condition(title: str, axis: str, pushes: Mapping[str, float]) -> go.Figure:
+    """An empty figure with a row for each condition."""
+    figure = panels(title, [""], x=axis, y="condition", height=190 + 34 * len(pushes))
+    labels = [plain(f"{condition} (push {push:.2f})") for condition, push in pushes.items()]
+    ticks = {"tickvals": list(range(len(pushes))), "ticktext": labels}
+    return figure.update_yaxes(**ticks, range=[len(pushes) - 0.5, -0.5], zeroline=False)
+
+
+def outcome_shares(shares: pd.DataFrame, pushes: Mapping[str, float]) -> go.Figure:
+    """Stacked shares of the four outcomes."""
+    figure = _by_condition("What kind of change each edit makes", "share of outputs", pushes)
+    for outcome, rows in shares.groupby("outcome", sort=False):
+        figure.add_bar(
+            x=rows["value"],
+            y=rows["condition"].map(list(pushes).index),
+            customdata=rows[["low", "high"]],
+            name=outcome,
+            orientation="h",
+            marker_color=OUTCOME_COLOURS[outcome],
+            hovertemplate="%{x:.0%} (%{customdata[0]:.0%} to %{customdata[1]:.0%})",
+        )
+    figure.update_xaxes(tickformat=".0%", range=[0, 1])
+    return figure.update_layout(barmode="stack", legend_traceorder="normal")
+
+
+def next_token(summary: pd.DataFrame) -> go.Figure:
+    """Mean next-token KL for each condition, with its interval."""
+    pushes = dict(zip(summary["condition"], summary["push"], strict=True))
+    title, axis = "Effect on the next token", "mean KL(clean‖edited) in nats, with 95% interval"
+    figure, kl = _by_condition(title, axis, pushes), summary["kl"]
+    return figure.add_bar(
+        x=kl,
+        y=list(range(len(summary))),
+        orientation="h",
+        error_x={"array": summary["kl_high"] - kl, "arrayminus": kl - summary["kl_low"]},
+        marker_color=[line["color"] for line in lines_for(pushes).values()],
+        hoverinfo="x",
+    )
+
+
+def decay(own: pd.DataFrame, others: pd.DataFrame, fitted: pd.DataFrame) -> go.Figure:
+    """Each part's cosine with its own first step and with other prompts', and F's fitted curve."""
+    bins = [*own["bin"].unique()]
+    title = "How far each part moves during generation"
+    figure = panels(title, bins, x="step", y="cosine with the part at step 0")
+    for col, bin in enumerate(bins, start=1):
+        for name, frame, line in (
+            ("the same prompt (95% interval)", own, {"color": BIN_COLOURS[bin], "width": 2.5}),
+            ("other prompts", others, {"color": CONTROL, "dash": "dash", "width": 1.4}),
+        ):
+            add_curve(
+                figure, frame[frame["bin"] == bin], "step", name, line, col=col, legend=col == 1
+            )
+    line = {"color": "#000000", "dash": "dot", "width": 1.4}
+    add_curve(figure, fitted, "step", "mean fitted decay", line, col=bins.index("F") + 1)
+    figure.update_layout(legend={"orientation": "h", "y": -0.25, "yanchor": "top"})
+    return figure.update_xaxes(**whole_ticks(own["step"], 4))

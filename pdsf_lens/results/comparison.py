@@ -1,0 +1,229 @@
+"""When edited outputs part from their baselines: what generation and replay both measure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Float
+from torch import Tensor
+
+from pdsf_lens.plots import behaviour, pages
+from pdsf_lens.results import statistics
+from pdsf_lens.results.base import Result, pick
+
+# The summary columns that a figure can show, with their axis titles.
+VALUES = {
+    "immediate": "share changed at the first token",
+    "steps_unchanged": "tokens before the first change",
+    "changed": "share changed at all",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Result):
+    """`frame` has a row per prompt and condition (and layer, seed and dose).
+
+    `first_divergence` is the first step whose token differs from the baseline's, and missing if
+    none does. `steps_observed` is how many were compared. `push` is ‖new − state‖/‖state‖,
+    averaged over those of them at which the edit acted.
+    """
+
+    prompts: list[str]
+
+    title = "When each edit first changes the output"
+    reading = (
+        "Immediate is the share of all outputs that change at the first token, and steps unchanged "
+        "the area under the survival curve; compare conditions only at a similar push, as the "
+        "matched ones allow."
+    )
+
+    @property
+    def _keys(self) -> list[str]:
+        return [key for key in ("condition", "layer", "dose") if key in self.frame]
+
+    def _cells(self) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+        for values, rows in self.frame.groupby(self._keys, sort=False):
+            yield dict(zip(self._keys, values, strict=True)), rows
+
+    def _survival(self, rows: pd.DataFrame) -> statistics.Array:
+        return statistics.survival(rows, self.provenance["max_new_tokens"])
+
+    def survival(self) -> pd.DataFrame:
+        """The share of all outputs unchanged after each `step`, by Kaplan–Meier, with intervals."""
+        curves = []
+        for labels, rows in self._cells():
+            value, low, high = statistics.interval(self._survival(rows))
+            columns = {"step": range(len(value)), "value": value, "low": low, "high": high}
+            curves.append(pd.DataFrame(labels | columns))
+        columns = [*self._keys, "step", "value", "low", "high"]
+        return pd.concat(curves, ignore_index=True) if curves else pd.DataFrame(columns=columns)
+
+    def summary(self) -> pd.DataFrame:
+        """A row per condition and layer, with 95% intervals.
+
+        `paper_immediate` and `paper_mean` are the paper's figures, which leave out the outputs
+        that never changed.
+        """
+        summaries = []
+        for labels, rows in self._cells():
+            first = rows["first_divergence"].astype(float)
+            immediate, count = (first == 0).mean(), rows["prompt"].nunique()
+            values = {
+                "immediate": (immediate, *statistics.wilson(immediate, count)),
+                "steps_unchanged": statistics.interval(self._survival(rows).sum(axis=1)),
+            }
+            summaries.append(
+                {**labels, "prompts": count, "push": rows["push"].mean()}
+                | {
+                    name + end: float(value)
+                    for name, triple in values.items()
+                    for end, value in zip(("", "_low", "_high"), triple, strict=True)
+                }
+                | {"changed": first.notna().mean()}
+                | {"paper_immediate": (first.dropna() == 0).mean(), "paper_mean": first.mean()}
+            )
+        return pd.DataFrame(summaries)
+
+    def compare(self, a: str, b: str) -> pd.DataFrame:
+        """Condition `a` minus condition `b` on the same prompts, by layer.
+
+        Intervals resample prompts. `p_value` is a sign test of which one changes a prompt first.
+        """
+        keys, found = self._keys[1:], []
+        for values, rows in pick(self.frame, "condition", [a, b]).groupby(keys, sort=False):
+            sides = [rows[rows["condition"] == name] for name in (a, b)]
+            if any(side.empty for side in sides):
+                continue
+            gap = self._survival(sides[0]) - self._survival(sides[1])
+            lasted = [
+                (side["steps_observed"] - side["first_divergence"].notna())
+                .groupby(side["prompt"])
+                .mean()
+                for side in sides
+            ]
+            row = dict(zip(keys, values, strict=True))
+            row["push"] = sides[0]["push"].mean() - sides[1]["push"].mean()
+            for name, draws in (("immediate", -gap[:, 0]), ("steps_unchanged", gap.sum(axis=1))):
+                names = name, f"{name}_low", f"{name}_high"
+                row |= dict(zip(names, map(float, statistics.interval(draws)), strict=True))
+            found.append(
+                row | {"p_value": statistics.sign_test((lasted[0] - lasted[1]).to_numpy())}
+            )
+        return pd.DataFrame(found)
+
+    def _labelled(self, frame: pd.DataFrame, layer: Any, but: str = "") -> pd.DataFrame:
+        """One layer's rows, if given, with whatever else varies written into the condition."""
+        if self.frame.empty:
+            raise ValueError("This run has a baseline and no edit, so there is nothing to draw.")
+        frame = pick(frame, "layer", layer)
+        for key in self._keys[1:]:
+            if key != but and frame[key].nunique() > 1:
+                frame = frame.assign(
+                    condition=frame["condition"] + f", {key} " + frame[key].astype(str)
+                )
+        return frame
+
+    def _pushes(self, layer: Any) -> dict[str, float]:
+        return self._labelled(self.frame, layer).groupby("condition")["push"].mean().to_dict()
+
+    def plot_survival(self, *, layer: Any = None) -> go.Figure:
+        """The share of outputs that still match the baseline, step by step."""
+        curves = self._labelled(self.survival(), layer)
+        start = curves[curves["step"] == 0].assign(step=-1, value=1.0, low=1.0, high=1.0)
+        curves = pd.concat([start, curves])
+        figure = behaviour.curves(
+            curves.assign(step=curves["step"] + 1),
+            x="step",
+            title="How long outputs stay unchanged (95% intervals)",
+            x_axis="tokens generated",
+            y_axis="share still equal to the baseline",
+            pushes=self._pushes(layer),
+            shape="hv",
+        )
+        return figure.update_yaxes(range=[-0.02, 1.02], tickformat=".0%")
+
+    def plot(self) -> go.Figure:
+        """The survival curves."""
+        return self.plot_survival()
+
+    def _repr_html_(self) -> str:
+        summary = self.summary()
+        shown = [c for c in summary if not c.endswith(("_low", "_high"))]
+        return pages.table(self.title, summary[shown], self.reading)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Divergence(Comparison):
+    """First divergences by replay. `kl`, `[row of frame, step]`, is missing where not compared.
+
+    >>> result = lens.divergence(prompts, layers=[0, 1], seeds=2, max_new_tokens=6)
+    >>> figure = result.plot()
+    >>> result.compare("D", "S matched to D")["layer"].tolist()
+    [0, 1]
+    """
+
+    kl: Float[Tensor, "row step"]
+
+    def kl_frame(self) -> pd.DataFrame:
+        """KL(clean‖edited) in nats along the baseline's tokens: a row per frame row and `step`."""
+        row, step = np.nonzero(self.kl.isfinite().numpy())
+        labels = self.frame[["prompt", *self._keys, "seed"]].iloc[row].reset_index(drop=True)
+        return labels.assign(step=step, kl=self.kl.numpy()[row, step].astype(float))
+
+    def plot(self, *, value: str = "immediate") -> go.Figure:
+        """Dose and response if there are doses, the depth map if layers, and otherwise survival."""
+        if (
+            "dose" in self.frame
+            and self.frame["dose"].nunique() > 1
+            and self.frame["layer"].nunique() == 1
+        ):
+            return self.plot_dose(value=value)
+        return (
+            self.plot_depth(value=value)
+            if self.frame["layer"].nunique() > 1
+            else self.plot_survival()
+        )
+
+    def plot_depth(self, *, value: str = "immediate") -> go.Figure:
+        """The depth × condition map of `immediate`, `steps_unchanged` or `changed`."""
+        summary = self._labelled(self.summary(), None, but="layer")
+        return behaviour.depth_map(summary, value, _axis_title(value))
+
+    def plot_dose(self, *, value: str = "immediate", layer: Any = None) -> go.Figure:
+        """The response to each size of push."""
+        if "dose" not in self.frame:
+            raise ValueError("This result has no doses. Pass pushes=[0.1, 0.2, ...] to divergence.")
+        title, summary = _axis_title(value), self._labelled(self.summary(), layer, but="dose")
+        names = {value: "value", f"{value}_low": "low", f"{value}_high": "high"}
+        return behaviour.curves(
+            summary.rename(columns=names).sort_values("dose", kind="stable"),
+            x="dose",
+            title="Dose and response (95% intervals)",
+            x_axis="size of the push, ‖Δh‖/‖h‖",
+            y_axis=title,
+            mode="lines+markers",
+        )
+
+    def plot_kl(self, *, layer: Any = None) -> go.Figure:
+        """Mean KL by step. With `stop_early`, a step has only the outputs unchanged so far."""
+        scope = "outputs not yet changed" if self.provenance["stop_early"] else "all outputs"
+        frame = self._labelled(self.kl_frame(), layer)
+        return behaviour.curves(
+            statistics.mean_curves(frame, ["condition"], "step", "kl"),
+            x="step",
+            title=f"KL along the baseline's tokens, over {scope} (95% intervals)",
+            x_axis="step",
+            y_axis="mean KL(clean‖edited) in nats",
+            pushes=self._pushes(layer),
+        )
+
+
+def _axis_title(value: str) -> str:
+    if value not in VALUES:
+        raise ValueError(f"Unknown value {value!r}. Choose from {', '.join(VALUES)}.")
+    return VALUES[value]

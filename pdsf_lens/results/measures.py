@@ -1,0 +1,127 @@
+"""Geometry results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from pdsf_lens.plots import geometry
+from pdsf_lens.results.base import Result, default_layer, layer_table, pick, some_layers
+from pdsf_lens.results.catalogue import CATALOGUE
+
+Names = str | Sequence[str] | None
+
+
+def _narrow(frame: pd.DataFrame, column: str, wanted: Names, usual: Sequence[str]) -> pd.DataFrame:
+    """The wanted rows, every row for `"all"`, and by default the usual ones that are there."""
+    if wanted is None:
+        return frame[frame[column].isin(usual)] if usual else frame
+    return frame if wanted == "all" else pick(frame, column, wanted)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measure(Result):
+    """A geometry measure by layer, with its controls.
+
+    `frame` has `layer`, `bin`, `variant` and `value`; `low`, `high` and the kind of `interval`;
+    and `estimator` where the measure has several. `note` says if prompts were subsampled.
+
+    >>> result = lens.discrimination()
+    >>> sorted(result.frame["variant"].unique())
+    ['held-out', 'no anchor', 'null', 'observed', 'surrogate']
+    >>> figure = result.plot(variants="all")
+    """
+
+    name: str
+    note: str
+
+    @property
+    def title(self) -> str:
+        return CATALOGUE[self.name].title
+
+    @property
+    def reading(self) -> str:
+        return f"{CATALOGUE[self.name].reading} {self.note}".strip()
+
+    def _shown(self, estimator: Names, variants: Names) -> pd.DataFrame:
+        entry = CATALOGUE[self.name]
+        frame = _narrow(self.frame, "estimator", estimator, entry.estimators)
+        return _narrow(frame, "variant", variants, entry.variants)
+
+    def summary(self, *, estimator: Names = None, variants: Names = None) -> pd.DataFrame:
+        """Values at a few layers. `"all"` shows every estimator or variant."""
+        frame = some_layers(self._shown(estimator, variants))
+        return layer_table(frame, [c for c in ("estimator", "bin", "variant") if c in frame])
+
+    def plot(self, *, estimator: Names = None, variants: Names = None) -> go.Figure:
+        """The measure against depth, with its intervals and controls. `"all"` draws every one."""
+        entry, frame = CATALOGUE[self.name], self._shown(estimator, variants)
+        estimators = frame["estimator"].unique() if "estimator" in frame else []
+        one_bin = frame["bin"].nunique() == 1 and len(estimators) > 0
+        if len(estimators) > 1 and not one_bin:
+            raise ValueError(f"Draw one estimator at a time. Choose from {list(estimators)}.")
+        return geometry.by_layer(
+            frame,
+            title=f"{entry.title}. {self.note}" if self.note else entry.title,
+            axis=estimators[0] if len(estimators) == 1 and not one_bin else entry.axis,
+            facet="estimator" if one_bin else "bin",
+            share_y=entry.share_y,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spectrum(Measure):
+    """A measure along the principal axes. `frame` also has the `axis`, `rank_D` and `rank_S`.
+
+    >>> figure = lens.spectrum().plot(layer=1)
+    """
+
+    def summary(self) -> pd.DataFrame:  # type: ignore[override]
+        """The mean value within each bin, at a few layers."""
+        keys = ["layer", "bin", "variant"]
+        means = some_layers(self.frame).groupby(keys, sort=False, as_index=False)["value"].mean()
+        return layer_table(means, keys[1:])
+
+    def plot(self, *, layer: int | None = None) -> go.Figure:  # type: ignore[override]
+        """The curve with the cuts marked, and a slider that starts at the block `layer`."""
+        axes, entry = self.frame["axis"], CATALOGUE[self.name]
+        span = int(axes[axes > 0].min()) if axes.any() else 1
+        shown = default_layer(self.frame, layer)
+        return geometry.along_axes(
+            self.frame, title=entry.title, axis=entry.axis, shown=shown, span=span
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AnchorComparison(Result):
+    """Measures under several anchors. `frame` is a measure's, with `anchor` and `measure` added.
+
+    >>> figure = lens.compare_anchors(["predicted", "none"]).plot("basis angle")
+    """
+
+    title = "Measures under other anchors, averaged over layers"
+    reading = (
+        "A pattern belongs to the prediction only where the predicted column differs from the "
+        "others; the basis angle is how far each bin turns, in degrees, from the lens's own."
+    )
+
+    def _observed(self, measure: str) -> pd.DataFrame:
+        frame = pick(pick(self.frame, "measure", measure), "variant", "observed")
+        if "estimator" in frame and frame["estimator"].notna().any():
+            return pick(frame, "estimator", frame["estimator"].iloc[0])
+        return frame
+
+    def summary(self) -> pd.DataFrame:
+        """Each measure's mean over layers, with a column per anchor."""
+        frame = pd.concat(map(self._observed, self.frame["measure"].unique()))
+        return frame.pivot_table("value", ["measure", "bin"], "anchor", sort=False)
+
+    def plot(self, measure: str | None = None) -> go.Figure:
+        """One measure against depth, with a curve per anchor: complexity, if it was measured."""
+        held = self.frame["measure"].unique()
+        measure = measure or ("complexity" if "complexity" in held else held[-1])
+        frame, entry = self._observed(measure), CATALOGUE[measure]
+        return geometry.by_anchor(frame, title=f"{entry.title}, by anchor", axis=entry.axis)

@@ -1,0 +1,81 @@
+"""Survival curves and intervals. Prompts are what is resampled: seeds of one prompt go together."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+RESAMPLES = 999
+Z = 1.959964  # the normal quantile for a 95% interval
+
+
+@lru_cache(maxsize=4)
+def weights(prompts: int) -> Array:
+    """`[1 + resample, prompt]`: the data as they are, then bootstrap counts of each prompt."""
+    counts = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
+    return np.vstack([np.ones(prompts), counts])
+
+
+def interval(draws: Array) -> tuple[Array, Array, Array]:
+    """The observed value, which is the first, and the 95% interval of the resampled ones."""
+    ordered = np.sort(draws[1:], axis=0)  # missing values sort last
+    last = np.maximum(np.isfinite(ordered).sum(axis=0, keepdims=True) - 1, 0)
+    low, high = (
+        np.take_along_axis(ordered, np.rint(q * last).astype(int), 0)[0] for q in (0.025, 0.975)
+    )
+    return draws[0], low, high
+
+
+def survival(rows: pd.DataFrame, steps: int) -> Array:
+    """Kaplan–Meier, `[1 + resample, step]`: the share of outputs still unchanged after each step.
+
+    An output that never changed counts for as long as it was observed.
+    """
+    prompt, labels = pd.factorize(rows["prompt"], sort=True)
+    last, changed = (
+        rows["steps_observed"].to_numpy() - 1,
+        rows["first_divergence"].notna().to_numpy(),
+    )
+    events, leaving = np.zeros((2, len(labels), steps))
+    np.add.at(events, (prompt, last), changed)
+    np.add.at(leaving, (prompt, last), 1)
+    at_risk = leaving[:, ::-1].cumsum(axis=1)[:, ::-1]
+    resampled = weights(len(labels))
+    return np.cumprod(1 - (resampled @ events) / np.maximum(resampled @ at_risk, 1), axis=1)
+
+
+def wilson(share: float, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval, which keeps its width at shares of 0 and 1."""
+    if count == 0:
+        return np.nan, np.nan
+    middle = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
+    reach = Z * np.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
+    return max(0.0, middle - reach), min(1.0, middle + reach)
+
+
+def mean_curves(frame: pd.DataFrame, by: list[str], x: str, value: str) -> pd.DataFrame:
+    """For each group, the mean over prompts at each `x`, with its 95% interval."""
+    curves = []
+    for keys, rows in frame.groupby(by, sort=False):
+        grid = rows.groupby(["prompt", x], sort=False)[value].mean().unstack().sort_index(axis=1)
+        resampled, known = weights(len(grid)), grid.notna().to_numpy()
+        with np.errstate(invalid="ignore"):
+            means = (resampled @ grid.fillna(0).to_numpy(float)) / (resampled @ known)
+        columns = dict(zip(("value", "low", "high"), interval(means), strict=True))
+        labels = dict(zip(by, keys, strict=True))
+        curves.append(
+            pd.DataFrame({**labels, x: grid.columns, **columns, "prompts": known.sum(axis=0)})
+        )
+    return pd.concat(curves, ignore_index=True)
+
+
+def sign_test(differences: Array) -> float:
+    """The two-sided p-value that differences are as often above zero as below."""
+    from scipy.special import bdtr  # slow to import, and only this needs it
+
+    above, below = int((differences > 0).sum()), int((differences < 0).sum())
+    return min(1.0, 2 * float(bdtr(min(above, below), above + below, 0.5)))
