@@ -1,0 +1,298 @@
+"""The `pdsf-lens` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import logging
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pdsf_lens import prompts
+from pdsf_lens.prompts import PromptSet
+from pdsf_lens.report import page, replication
+from pdsf_lens.report.findings import Say, measure
+from pdsf_lens.report.loading import locate, one_line
+from pdsf_lens.report.settings import BEHAVIOUR, EXPERIMENTS, Settings, Task
+from pdsf_lens.storage import write_atomically
+from pdsf_lens.study.comparison import compare, errors_of
+from pdsf_lens.study.runner import run_all
+from pdsf_lens.study.team import Team
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUNDLED = {"factual": prompts.factual, "narrative": prompts.narrative, "diverse": prompts.diverse}
+READER = ("text", "group", "factors", "format", "header", "delimiter", "sheet")
+SETTINGS = ("method", "layer", "seed", "tokens", "behaviour_prompts", "depth_layers")
+LOADING = ("dtype", "device", "device_map", "offload_folder")
+FIXED_BY_PAPER = ("prompts", "behaviour", "method", "layer", "tokens", "behaviour_prompts", *READER)
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def _typed(parse: Callable[[str], Any], valid: Callable[[Any], bool], wanted: str) -> Any:
+    """An argument type that says what it wanted."""
+
+    def convert(text: str) -> Any:
+        try:
+            if valid(value := parse(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return convert
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+_count = _typed(int, lambda n: n >= 1, "a whole number from 1")
+_seed = _typed(int, lambda n: 0 <= n < 2**31, "a whole number from 0 to 2**31 - 1")
+_layer = _typed(
+    lambda text: float(text) if "." in text else int(text),
+    lambda layer: isinstance(layer, int) or 0 < layer <= 1,
+    "a block, such as 8 or -2, or a depth above 0 and up to 1.0",
+)
+_header = _typed(
+    lambda text: None if text.lower() == "none" else int(text),
+    lambda row: row is None or row >= 1,
+    "a row number from 1, or none",
+)
+_skip = _typed(_names, lambda names: {*names} <= {*EXPERIMENTS}, f"among {', '.join(EXPERIMENTS)}")
+_device_map = _typed(
+    lambda text: json.loads(text) if text.startswith("{") else text, bool, "a name or a JSON object"
+)
+
+
+def _add_prompt_options(parser: argparse.ArgumentParser, default: str) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    names = ", ".join(BUNDLED)
+    add(
+        "--prompts",
+        action="append",
+        metavar="FILE",
+        help=f"a prompt file, or one of {names}; repeat it for several (default: {default})",
+    )
+    add("--replicate", metavar="FOLDER", help="run the paper's three files under its settings")
+    add("--text", metavar="COLUMN", help="the column of prompts")
+    add("--group", metavar="COLUMN", help="the column of groups")
+    add("--no-group", dest="group", action="store_false", help="read no groups")
+    add("--factors", type=_names, metavar="A,B", help="the columns of 0/1 factors")
+    add("--format", help="text, csv, tsv, xlsx, json or jsonl, if the file's ending does not say")
+    add("--header", type=_header, metavar="ROW", help="the header's row from 1, or none")
+    add("--delimiter", type=lambda text: text.replace(r"\t", "\t"), help="of a CSV or TSV file")
+    add("--sheet", help="the sheet of a workbook")
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add, usual = parser.add_argument_group("experiments").add_argument, Settings()
+    add("--method", choices=["exact", "paper"], help=f"(default: {usual.method})")
+    add("--layer", type=_layer, help=f"the block or depth to edit (default: {usual.layer})")
+    add("--seed", type=_seed, help=f"of rotations and controls (default: {usual.seed})")
+    for name, meaning in {
+        "tokens": "tokens to generate",
+        "behaviour_prompts": "prompts to edit, from all over the set",
+        "depth_layers": "layers in the depth map",
+    }.items():
+        add(_flag(name), type=_count, metavar="N", help=f"{meaning} (default: {vars(usual)[name]})")
+    add(
+        "--behaviour",
+        type=_names,
+        metavar="SET,SET",
+        help="the sets on which to run edits, by name, or none (default: all)",
+    )
+    add("--skip", type=_skip, metavar="A,B", help=f"leave out some of {', '.join(EXPERIMENTS)}")
+    add = parser.add_argument_group("loading").add_argument
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, default=dtypes[0], help="(default: %(default)s)")
+    add("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
+    add("--device-map", type=_device_map, metavar="MAP", help="auto, or a map as JSON")
+    add("--offload-folder", metavar="FOLDER", help="for weights that the map sends to disk")
+    parser.add_argument(
+        "--debug", action="store_true", default=False, help="show library logs and tracebacks"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pdsf-lens", description="Test the claims of PDSF beside their controls.")
+    parser.add_argument("--version", action="version", version=version("pdsf-lens"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    model = "a folder, or NAME or NAME@REVISION on the Hugging Face Hub"
+
+    def command(name: str, job: Any, about: str, sets: list[str], out: str) -> Any:
+        sub = commands.add_parser(
+            name,
+            help=about,
+            description=about,
+            usage="%(prog)s [MODEL] [options]" if job is _report else "%(prog)s MODEL... [options]",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        sub.set_defaults(job=job, default_prompts=sets)
+        sub.add_argument("-o", "--output", type=Path, default=Path(out), help=f"(default: {out})")
+        _add_prompt_options(sub, ", ".join(sets))
+        _add_run_options(sub)
+        return sub
+
+    about = "Test each claim on one model, and write one HTML file."
+    command("report", _report, about, ["narrative"], "pdsf-report.html").add_argument(
+        "model", nargs="?", default=DEFAULT_MODEL, help=f"{model} (default: %(default)s)"
+    )
+    about = "Run models × prompt sets into a folder. The same command resumes it."
+    command("study", _study, about, list(BUNDLED), "pdsf-study").add_argument(
+        "models", nargs="+", metavar="MODEL", help=model
+    )
+    return parser
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if name in args}
+
+
+def _read(name: str, options: dict[str, Any]) -> PromptSet:
+    if name in BUNDLED:
+        return BUNDLED[name]()
+    if not Path(name).expanduser().exists():
+        raise ValueError(f"There is no file {name}. Give a file, or one of {', '.join(BUNDLED)}.")
+    try:
+        return PromptSet.read(name, **options)
+    except ValueError as error:
+        message = (
+            str(error).replace("group=False", "--no-group").replace("header=None", "header=none")
+        )
+        as_flags = re.sub(rf"(?<= )({'|'.join(READER)})=(?=[\w'\"])", r"--\1 ", message)
+        raise ValueError(re.sub(rf"(?<= )({'|'.join(READER)})=", r"--\1", as_flags)) from error
+
+
+def _tasks(args: argparse.Namespace) -> list[Task]:
+    chosen = tuple(name for name in EXPERIMENTS if name not in getattr(args, "skip", ()))
+    settings = Settings(**_given(args, SETTINGS), experiments=chosen)
+    if "replicate" in args:
+        if clash := list(_given(args, FIXED_BY_PAPER)):
+            raise ValueError(f"--replicate uses the paper's settings. Leave out {_flag(clash[0])}.")
+        tasks, edited = replication.paper_tasks(args.replicate, settings), [replication.EDITED_SET]
+    else:
+        files = dict.fromkeys(getattr(args, "prompts", args.default_prompts))
+        tasks = [Task(_read(name, _given(args, READER)), settings) for name in files]
+        edited = getattr(args, "behaviour", [task.name for task in tasks])
+    names = [task.name for task in tasks]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two prompt sets are both called {repeated[0]}. Rename one file.")
+    if unknown := [name for name in edited if name not in (*names, "none")]:
+        raise ValueError(f"--behaviour takes {', '.join(names)} or none; got {unknown[0]}.")
+    geometry = tuple(name for name in chosen if name not in BEHAVIOUR)
+    return [
+        task
+        if task.name in edited
+        else replace(task, settings=replace(task.settings, experiments=geometry))
+        for task in tasks
+    ]
+
+
+def _loading(args: argparse.Namespace) -> dict[str, Any]:
+    if "device" in args and "device_map" in args:
+        raise ValueError("Give --device or --device-map, and not both.")
+    return _given(args, LOADING)
+
+
+def _check_writable(folder: Path) -> None:
+    """Fail now, and not after the experiments."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"-")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from error
+
+
+def _report(args: argparse.Namespace, show: Say, say: Say) -> int:
+    tasks, options, output = _tasks(args), _loading(args), args.output.expanduser()
+    if output.is_dir():
+        raise ValueError(f"{output} is a folder. Give --output the name of a file.")
+    _check_writable(output.absolute().parent)
+    model = cache(partial(locate(args.model).load, options))
+    runs = [measure(args.model, model, task, say) for task in tasks]
+    for findings in runs:
+        show("\n".join(page.summary(findings)))
+    if not (beside := replication.side_by_side(runs)).empty:
+        show(beside.to_string(index=False))
+    write_atomically(output, page.render(runs))
+    show(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
+    return 0
+
+
+def _study(args: argparse.Namespace, show: Say, say: Say) -> int:
+    tasks, options, folder = _tasks(args), _loading(args), args.output.expanduser()
+    _check_writable(folder)
+    team = Team()
+    runs = run_all(list(dict.fromkeys(args.models)), tasks, options, folder, team, say)
+    if team.rank == 0:
+        for line in compare(folder, runs):
+            show(line)
+        for error in errors_of(runs):
+            say(f"pdsf-lens: {error}")
+    team.part()
+    return int(any(run.error for run in runs))
+
+
+class _Discard(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide what libraries log, warn and print. A terminal keeps its progress bars."""
+    discard: Any = _Discard()
+    with ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stdout(discard))
+        if not sys.stderr.isatty():
+            stack.enter_context(redirect_stderr(discard))
+        yield
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}."
+    if isinstance(error, ValueError | OSError):
+        return one_line(error)
+    return f"{type(error).__name__}: {one_line(error)} (--debug shows where)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 1 after an error, and 130 after Ctrl-C."""
+    args = _parser().parse_args(argv)
+    show, say = (partial(print, file=stream, flush=True) for stream in (sys.stdout, sys.stderr))
+    if args.debug:
+        return args.job(args, show, say)
+    try:
+        with _quiet():
+            return args.job(args, show, say)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:  # the last stop before the user, who gets one line
+        say(f"pdsf-lens: {_explained(error)}")
+        return 1

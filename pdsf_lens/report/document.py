@@ -1,0 +1,50 @@
+"""A page that stands alone: Plotly inside it once, and a policy that forbids every request."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from pdsf_lens.report.claims.verdicts import VERDICTS
+
+
+@cache
+def _scripts() -> tuple[str, str]:
+    own = resources.files("pdsf_lens.report") / "templates" / "figures.js"
+    # A browser hashes a script after it has turned every line break into a line feed.
+    return get_plotlyjs().replace("\r\n", "\n"), own.read_text(encoding="utf-8")
+
+
+def _policy(scripts: Sequence[str]) -> str:
+    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    return (
+        f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; "
+        "img-src data: blob:; base-uri 'none'; form-action 'none'"
+    )
+
+
+@cache
+def _templates(package: str) -> jinja2.Environment:
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(p) for p in (package, "pdsf_lens.report")])
+    return jinja2.Environment(
+        loader=loader,
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+
+
+def document(package: str, template: str, **content: Any) -> bytes:
+    """Fill one of a package's templates, which extends `base.html`."""
+    shared = {"scripts": _scripts(), "policy": _policy(_scripts()), "verdicts": VERDICTS}
+    page = _templates(package).get_template(template).render(**shared, **content)
+    return page.encode(errors="replace")

@@ -1,0 +1,116 @@
+"""Running each model on each task, in a folder named after everything that decides the result."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pdsf_lens.report.findings import Say, measure
+from pdsf_lens.report.loading import ModelError, Source, locate, one_line
+from pdsf_lens.report.page import render
+from pdsf_lens.report.settings import Task
+from pdsf_lens.storage import write_atomically
+from pdsf_lens.study.team import Team
+
+REPORT = "report.html"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model on one prompt set: its folder inside the study's, or why it failed."""
+
+    model: str
+    set_name: str
+    folder: str = ""
+    error: str = ""
+
+
+class _Model:
+    """A model that is found and loaded when first needed. If that fails, it is not tried again."""
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        self.name, self.options, self.error = name, options, ""
+
+    @cached_property
+    def source(self) -> Source:
+        return locate(self.name)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    @cached_property
+    def loaded(self) -> Any:
+        return self.source.load(self.options)
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-60:].strip(".-") or "unnamed"
+
+
+def _folder(model: _Model, task: Task) -> str:
+    """Where the device ran is left out: it changes results by rounding alone."""
+    decisive = {
+        "model": [model.name, model.fingerprint, model.options["dtype"]],
+        "prompts": task.prompts.to_dict(),
+        "settings": asdict(task.settings),
+        "version": version("pdsf-lens"),
+    }
+    key = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:12]
+    return f"runs/{_slug(model.name)}/{_slug(task.name)}-{key}"
+
+
+def _run(model: _Model, task: Task, study: Path, say: Say) -> Run:
+    if model.error:
+        return Run(model.name, task.name, error=model.error)
+    try:
+        folder = _folder(model, task)
+        findings = measure(model.name, lambda: model.loaded, task, say, study / folder)
+        if not (page := study / folder / REPORT).exists():
+            write_atomically(page, render([findings]))
+    except ModelError as error:
+        model.error = one_line(error)
+        return Run(model.name, task.name, error=model.error)
+    except OSError:  # the study's own folder cannot be written, which the next model cannot fix
+        raise
+    except Exception as error:  # whatever one model does, the others still run
+        return Run(
+            model.name, task.name, error=f"{model.name} failed on {task.name}: {one_line(error)}"
+        )
+    return Run(model.name, task.name, folder)
+
+
+def run_all(
+    models: Sequence[str],
+    tasks: Sequence[Task],
+    options: Mapping[str, Any],
+    study: Path,
+    team: Team,
+    say: Say,
+) -> list[Run]:
+    """Do this process's share, and return the whole team's runs in order.
+
+    `options` are those of `pdsf_lens.load`.
+    """
+    if not {"device", "device_map"} & options.keys() and (gpu := team.own_gpu()):
+        options = {**options, "device": gpu}
+    jobs = [(name, task) for name in models for task in tasks]
+    model, done = _Model(models[0], options), []
+    for job in team.take(len(jobs)):
+        name, task = jobs[job]
+        if model.name != name:
+            model = _Model(name, options)
+        gc.collect()  # a model and its hooks refer to each other, so only this frees the last one
+        torch.cuda.empty_cache()
+        done.append([job, asdict(_run(model, task, study, say))])
+    return [Run(**run) for _, run in sorted(team.pool(done))]

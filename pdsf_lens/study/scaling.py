@@ -1,0 +1,63 @@
+"""The one claim that needs several models: D and S do not widen with the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+
+from pdsf_lens.report.claims.geometry import widths
+from pdsf_lens.report.claims.verdicts import Claim, Evidence
+from pdsf_lens.report.findings import Findings, Untested
+
+BINS = ("D", "S")
+MIN_WIDTHS = 3
+# Halfway between a constant width, 0, and one in proportion to the model's, 1.
+FLAT = 0.5
+
+
+def widths_frame(runs: Sequence[Findings]) -> pd.DataFrame:
+    """The effective dimension of D and S and of their null in each run, averaged over layers."""
+    rows = []
+    for findings in runs:
+        about = findings.about
+        with suppress(Untested):
+            value, null = widths(findings).mean(), widths(findings, "null").mean()
+            rows += [
+                (about.model, about.d_model, about.set_name, b, value[b], null[b]) for b in BINS
+            ]
+    return pd.DataFrame(
+        rows, columns=["model", "d_model", "prompts", "bin", "value", "null"]
+    ).dropna()
+
+
+def _slopes(frame: pd.DataFrame) -> Evidence:
+    by_bin = [frame[frame["bin"] == bin] for bin in BINS]
+    if (count := min(rows["d_model"].nunique() for rows in by_bin)) < MIN_WIDTHS:
+        raise Untested(f"A trend needs models of {MIN_WIDTHS} widths; there are {count} here.")
+    own, null = (
+        np.array([np.polyfit(np.log(r["d_model"]), np.log(r[column]), 1)[0] for r in by_bin])
+        for column in ("value", "null")
+    )
+    return Evidence(
+        "Slope D {:+.2f}, S {:+.2f}".format(*own) + f", over {len(by_bin[0])} models",
+        "Uncorrelated coordinates: D {:+.2f}, S {:+.2f}".format(*null),
+        own.max(),
+        null.min(),
+        bool((own < FLAT).all()),
+        bool((null >= FLAT).all()),
+    )
+
+
+CLAIM = Claim(
+    "Constant width",
+    "widths",
+    "D and S stay narrow as models widen.",
+    "No relation to model width, over a 2.8× range",
+    f"the slope of log effective dimension on log model width is under {FLAT} for D and for S",
+    f"the slope for uncorrelated coordinates is at least {FLAT} for both",
+    "slope",
+    _slopes,
+)
