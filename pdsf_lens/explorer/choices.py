@@ -1,0 +1,45 @@
+"""The explorer's menu of edits, and the two conditions that a choice from it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from pdsf_lens.edits import Edit, Freeze, Matched, Mix, Rotate, Run, Scale, Turn
+from pdsf_lens.edits.protocol import EditFunction, start
+
+CONTROL = "random, matched"
+EDITS: dict[str, Callable[[str], Edit]] = {
+    "rotate": Rotate,
+    "mix": Mix,
+    "freeze": Freeze,
+    "remove": lambda bin: Scale(bin, 0),
+    "flip": lambda bin: Scale(bin, -1),
+}
+
+
+@dataclass(frozen=True)
+class _Partly:
+    """Move the state `strength` times as far as `edit` would, along the same line."""
+
+    edit: Edit
+    strength: float
+
+    def start(self, run: Run) -> EditFunction:
+        whole = start(self.edit, run)
+        return lambda parts, step: torch.lerp(parts.state, whole(parts, step), self.strength)
+
+
+def conditions(edit: str, bin: str, strength: float) -> dict[str, Edit]:
+    """The chosen edit, and a turn of the state through the same angle in a random direction.
+
+    >>> list(conditions("remove", "S", 0.5))
+    ['remove S × 0.5', 'random, matched']
+    """
+    chosen = _Partly(EDITS[edit](bin), strength)
+    name = f"{edit} {bin}" if strength == 1 else f"{edit} {bin} × {strength:g}"
+    # The random bin cannot be its own control, so there the direction comes from the whole space.
+    direction = Turn(1) if bin == "random" else Rotate("random")
+    return {name: chosen, CONTROL: Matched(direction, to=chosen)}
