@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib import metadata
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pandas as pd
 import torch
@@ -29,6 +29,7 @@ from pdsf_lens.experiments.residuals import Residuals
 from pdsf_lens.geometry.cloud import Cloud
 from pdsf_lens.geometry.pca import unit
 from pdsf_lens.geometry.subspaces import RANK_BOUNDS, Subspaces, visible
+from pdsf_lens.geometry.threads import side_by_side
 from pdsf_lens.models.base import Model
 from pdsf_lens.models.capture import capture
 from pdsf_lens.models.head import Head
@@ -39,7 +40,10 @@ from pdsf_lens.prompts import PromptSet
 # Three points are the fewest that span a plane, which is the narrowest D.
 MIN_PROMPTS = 3
 # Numbers in one chunk of layers: on a CPU what stays in the processor's cache, else 1 GB.
-CHUNK = {"cpu": 2**19, "accelerator": 2**27}
+CHUNK = {"cpu": 3 * 2**17, "accelerator": 2**27}
+# With more prompts than this, one layer keeps every core busy.
+SMALL = 512
+T = TypeVar("T")
 
 
 @cache
@@ -133,7 +137,7 @@ class Fit:
             residuals = replace(residuals, anchors={**residuals.anchors, name: given})
         fixed = {bin: int(rank) for bin, rank in (ranks or {}).items()}
         fit = cls(residuals.anchored(name, method), method, name, fixed, module)
-        found = [fit.cloud(chunk).subspaces.bases for chunk in fit.chunks(fit.layers)]
+        found = list(fit.over_chunks(lambda chunk: fit.cloud(chunk).subspaces.bases, fit.layers))
         fit.bases.update({bin: stack_padded([f[bin] for f in found]) for bin in RANK_BOUNDS})
         if not fit.bases["D"].any():
             _check_count(1, n)
@@ -163,11 +167,12 @@ class Fit:
         """Where these blocks lie along the layer axis."""
         return [self.layers.index(block) for block in blocks]
 
-    def chunks(self, blocks: Sequence[int]) -> list[Sequence[int]]:
-        """The blocks, in as many chunks as keep the work on each small."""
-        _, n, d = self.residuals.states.shape
-        size = max(1, CHUNK["cpu" if self.residuals.states.is_cpu else "accelerator"] // (n * d))
-        return [blocks[i : i + size] for i in range(0, len(blocks), size)]
+    def over_chunks(self, work: Callable[[Sequence[int]], T], blocks: Sequence[int]) -> Iterator[T]:
+        """Run `work` on the blocks, in as many chunks as keep each small."""
+        (_, n, d), on_cpu = self.residuals.states.shape, self.residuals.states.is_cpu
+        size = CHUNK["cpu" if on_cpu else "accelerator"] // (n * d)
+        chunks = [blocks[i : i + max(1, size)] for i in range(0, len(blocks), max(1, size))]
+        return side_by_side(work, chunks) if on_cpu and n <= SMALL else map(work, chunks)
 
     @cached_property
     def directions(self) -> Float[Tensor, "prompt d_model"]:

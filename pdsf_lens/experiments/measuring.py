@@ -66,10 +66,10 @@ def over_layers(
 ) -> pd.DataFrame:
     """The frame of `estimate`, run on a chunk of layers at a time."""
     frames = []
-    with torch.no_grad(), progress(len(blocks), name.capitalize(), "layer") as bar:
-        for chunk in fit.chunks(blocks):
-            frames.append(frame_of(estimate(chunk), chunk))
-            bar.update(len(chunk))
+    with progress(len(blocks), name.capitalize(), "layer") as bar:
+        for frame in fit.over_chunks(lambda chunk: frame_of(estimate(chunk), chunk), blocks):
+            frames.append(frame)
+            bar.update(frame["layer"].nunique())
     return pd.concat(frames).sort_values("layer", kind="stable", ignore_index=True)
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
@@ -19,6 +18,7 @@ from pdsf_lens.geometry.frames import Frames
 from pdsf_lens.geometry.parts import Parts
 from pdsf_lens.geometry.pca import Axes, dot, rounded_ratio, window
 from pdsf_lens.geometry.subspaces import RANK_BOUNDS, Subspaces
+from pdsf_lens.geometry.threads import lazy
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,19 @@ class Cloud:
     def __len__(self) -> int:
         return self.states.shape[1]
 
-    @cached_property
+    @lazy
     def rest(self) -> Float[Tensor, "layer prompt d_model"]:
         """X, in float64."""
         along = dot(self.states, self.anchors).double()
         rest = self.states.to(torch.float64, copy=True)
         return rest.addcmul_(along, self.anchors.double(), value=-1)
 
-    @cached_property
+    @lazy
     def axes(self) -> Axes:
         """The principal axes of X."""
         return Axes.of(self.rest)
 
-    @cached_property
+    @lazy
     def ranks(self) -> dict[str, Int[Tensor, "layer"]]:
         """The ranks of D, S and F-topK. They leave room for an anchor and for the mean."""
         room = self.axes.rank.clamp_max(self.states.shape[-1] - 2)
@@ -70,41 +70,41 @@ class Cloud:
         d, s = self.ranks["D"], self.ranks["S"]
         return {"D": torch.zeros_like(d), "S": d, "F": d + s}
 
-    @cached_property
+    @lazy
     def bases(self) -> dict[str, Float[Tensor, "layer d_model rank"]]:
         """The padded bases of D, S and F-topK, in float64."""
         directions = self.axes.directions(int((self.starts["F"] + self.ranks["F-topK"]).max()))
         pairs = zip(self.ranks.items(), self.starts.values(), strict=True)
         return {name: window(directions, start, rank) for (name, rank), start in pairs}
 
-    @cached_property
+    @lazy
     def subspaces(self) -> Subspaces:
         """The result of the fit."""
         bases = {name: basis.to(self.states) for name, basis in self.bases.items()}
         anchored = bool(self.anchors.any())
         return Subspaces(bases, self.states.mean(dim=1), self.exact, self.centred, anchored)
 
-    @cached_property
+    @lazy
     def parts(self) -> Parts:
         """The states, split."""
         return Parts(self.states, Frames(self.subspaces, self.anchors))
 
-    @cached_property
+    @lazy
     def unanchored(self) -> Cloud:
         """The same states cut to the same ranks by plain PCA, with no anchor removed."""
         return replace(self, anchors=torch.zeros_like(self.anchors), fixed=self.ranks)
 
-    @cached_property
+    @lazy
     def plain_axes(self) -> Axes:
         """The principal axes of the states themselves."""
         return Axes.of(self.states)
 
-    @cached_property
+    @lazy
     def anchor_axes(self) -> Axes:
         """The principal axes of the P parts."""
         return Axes.of(dot(self.states, self.anchors).double() * self.anchors)
 
-    @cached_property
+    @lazy
     def pooled(self) -> Float[Tensor, "layer d_model rank"]:
         """Pooled P: the main axes of the P parts, as many as their participation ratio."""
         axes = self.anchor_axes

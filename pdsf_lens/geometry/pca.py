@@ -123,7 +123,7 @@ class Axes:
         variances = rearrange(self.variances[:, : max(1, count)], "layer k -> layer 1 k")
         vectors = self._vectors[..., : variances.shape[-1]]
         if n <= d:
-            vectors = self.rows.mT @ (vectors * variances.rsqrt())
+            vectors = ((vectors * variances.rsqrt()).mT @ self.rows).mT
         return fix_signs(torch.where(variances > 0, vectors, 0))
 
     def scores(self, count: int) -> Float[Tensor, "layer row count"]:

@@ -170,6 +170,15 @@ class Lens(Geometry, Behaviour):
         """
         return Lens(Fit.of(self.residuals, self.method, anchor, self._fit.ranks, self.model))
 
+    def explore(self, prompt: str | None = None, *, max_new_tokens: int = 24) -> Any:
+        """A notebook widget to try edits on a prompt. It needs the `widgets` extra.
+
+        >>> widget = lens.explore("Once upon a time", max_new_tokens=4)
+        """
+        from pdsf_lens.explorer import explore
+
+        return explore(self, prompt, max_new_tokens=max_new_tokens)
+
     def save(self, path: PathLike) -> Path:
         """Save the residuals, the bases and the provenance to one file, atomically.
 

@@ -1,0 +1,83 @@
+"""Bad calls get an error that names the cause and the remedy."""
+
+import pytest
+import tiny
+import torch
+
+import pdsf_lens as pdsf
+from pdsf_lens.experiments.layers import block_of
+
+LONG = "word " * 400
+D = pdsf.Rotate("D")
+BAD_CALLS = {
+    "Unknown bin 'X'. Choose from P, D": lambda lens: pdsf.Rotate("X"),
+    "Unknown bin 'd'": lambda lens: lens.decompose()["d"],
+    "F differs from prompt to prompt": lambda lens: lens.basis("F", 0),
+    "Unknown layer 4. Give a block from 0 to 3": lambda lens: lens.basis("D", 4),
+    "Unknown layer 2.0": lambda lens: lens.generate("Hi", D, layer=2.0),
+    "Unknown layer 'last'": lambda lens: lens.energy(layers="last"),
+    "Layer 1 is not among": lambda lens: pdsf.fit(lens.residuals, layers=0).energy(1),
+    "rank 1 at layer 1.*Use Scale": lambda lens: lens.generate("Hi", pdsf.Rotate("P")),
+    "S is empty at layer 1.*more": lambda lens: pdsf.fit(lens.model, [*"abc"]).generate(
+        "Hi", pdsf.Scale("S", 0)
+    ),
+    "at least 3 different prompts; got 2": lambda lens: pdsf.fit(lens.model, ["a", "b"]),
+    "got 1 .the rest are identical": lambda lens: pdsf.fit(lens.model, ["same"] * 20),
+    "are identical": lambda lens: pdsf.fit(pdsf.Residuals(torch.ones(2, 9, 8)), anchor="none"),
+    "1 is empty": lambda lens: lens.generate(["Hi", ""]),
+    "Prompt 1 has .* tokens, but the context": lambda lens: lens.decompose(["Hi", LONG]),
+    "lower max_new_tokens": lambda lens: lens.generate("Hi", D, max_new_tokens=tiny.CONTEXT),
+    "max_new_tokens must be": lambda lens: lens.generate("Hi", D, max_new_tokens=0),
+    "Unsupported model.*pdsf_lens.load": lambda lens: pdsf.fit(tiny.transformers_model(), [*"abc"]),
+    "Unknown method": lambda lens: pdsf.fit(lens.residuals, method="fast"),
+    "Unknown anchor 'Paris'": lambda lens: lens.with_anchor("Paris"),
+    "Give exactly one": lambda lens: lens.with_anchor(["several tokens here"]),
+    "ranks maps D, S": lambda lens: pdsf.fit(lens.residuals, ranks={"F": 3}),
+    "has no chat template": lambda lens: pdsf.fit(lens.model, [*"abc"], chat=True),
+    "This lens has no model": lambda lens: pdsf.fit(lens.residuals).generate("Hi"),
+    "is not an edit": lambda lens: lens.generate("Hi", "D"),
+    "other than 'baseline'": lambda lens: lens.generate("Hi", {"baseline": D}),
+    "must return the new state": lambda lens: lens.generate("Hi", lambda parts, step: None),
+    "non-finite state for prompt 0": lambda lens: lens.generate("Hi", lambda p, s: p.state / 0),
+    "one vector for all prompts": lambda lens: lens.generate("Hi", pdsf.Add(torch.ones(3))),
+    "linearly dependent": lambda lens: lens.generate("Hi", pdsf.Mix(torch.ones(tiny.WIDTH, 2))),
+    "keeps memory": lambda lens: pdsf.WholePrompt(pdsf.Freeze("F")),
+    "WholePrompt outermost": lambda lens: pdsf.Chain(pdsf.WholePrompt(D)),
+    "temperature is 0": lambda lens: lens.generate("Hi", D, temperature=-1),
+    "at least 10 prompts": lambda lens: pdsf.fit(lens.model, [*"abcde"]).complexity(),
+    "no 0/1 factors": lambda lens: lens.factor_effects(),
+    "draws >= 39": lambda lens: lens.energy(draws=10),
+    "hold no predicted anchor": lambda lens: pdsf.fit(pdsf.Residuals(torch.randn(2, 9, 8))),
+    "non-finite activations at layer 0": lambda lens: pdsf.Residuals(torch.zeros(2, 9, 8) / 0),
+    "9 states per layer but 2 groups": lambda lens: pdsf.Residuals(torch.ones(9, 8), groups="ab"),
+    "Unknown dtype": lambda lens: pdsf.load("gpt2", dtype="int8"),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_calls_are_refused_by_name(lens, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        BAD_CALLS[message](lens)
+
+
+def test_non_finite_activations_name_the_layer(prompts):
+    model = tiny.bridge()
+    with torch.no_grad():
+        model.blocks[2].mlp.out.weight[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"non-finite activations by layer 2\. Load"):
+        pdsf.fit(model, prompts)
+
+
+def test_a_model_whose_decoding_differs_from_its_forward_pass_is_refused(prompts):
+    model = tiny.bridge("granite")
+    model.original_model.config.logit_scale = 3.0  # which this architecture does not apply
+    with pytest.raises(ValueError, match="Unsupported model tiny-granite: cached decoding"):
+        pdsf.fit(model, prompts)
+
+
+@pytest.mark.parametrize(
+    ("layer", "n_layers", "block"),
+    [(0.7, 30, 20), (0.7, 12, 7), (1.0, 12, 11), (1, 12, 1), (0.01, 12, 0), (-2, 12, 10), (0.58, 50, 28)],
+)
+def test_integers_are_blocks_and_floats_are_depths(layer, n_layers, block):
+    assert block_of(layer, n_layers) == block
