@@ -98,7 +98,8 @@ def test_coordinates_have_the_length_of_the_part_and_give_it_back(lens, method, 
 
 
 def test_ranks_stop_at_the_numerical_rank_and_an_empty_bin_is_missing():
-    lens = lens_of(clusters(0, groups=2, size=3), ranks={"D": 12})
+    with pytest.warns(UserWarning, match="D has rank 5, not 12"):
+        lens = lens_of(clusters(0, groups=2, size=3), ranks={"D": 12})
     assert lens.ranks.loc[0].tolist() == [5, 0, 0]
     energy = lens.energy().frame.query("variant == 'observed'").set_index("bin")["value"]
     assert energy.isna().to_dict() == {"P": False, "D": False, "S": True, "F": False}

@@ -72,7 +72,9 @@ def test_rotations_are_distributed_like_scipys_haar_matrices(bin):
         bench = Bench(seed, ranks={"D": 12, "S": 16})
         first = torch.eye(bench.run.rank(bin))[0].expand(80, -1)
         bench.parts = bench.parts.of(bench.parts.from_coordinates(first, bin))
-        cosines += bench.apply(pdsf.Rotate(bin)).coordinates(bin)[:, 1 if bin == "F" else 0].tolist()
+        cosines += (
+            bench.apply(pdsf.Rotate(bin)).coordinates(bin)[:, 1 if bin == "F" else 0].tolist()
+        )
     reference = ortho_group.rvs(first.shape[1], size=400, random_state=0)[:, 0, 0]
     if bin == "D":
         assert kstest(cosines, reference).pvalue > 0.01
@@ -112,7 +114,15 @@ def test_a_users_basis_need_not_be_orthonormal():
     assert not torch.allclose(after, before)
 
 
-@pytest.mark.parametrize("bin", "PDSF")
+def test_transplanting_p_gives_the_donors_direction_at_the_recipients_length():
+    bench = Bench()
+    before, after = bench.parts, bench.apply(pdsf.Transplant("P", "donors"))
+    new = after.state - (before.state - before.P)
+    assert_close(new.norm(dim=-1), before.P.norm(dim=-1), **CLOSE)
+    assert cosine_similarity(new, bench.donors.P).min() > 0.999
+
+
+@pytest.mark.parametrize("bin", "DSF")
 def test_scale_add_and_transplant_change_their_own_part_only(bin):
     bench, others, vector = Bench(), set("PDSF") - {bin}, torch.linspace(-1, 2, 120)
     before = bench.parts
@@ -120,7 +130,8 @@ def test_scale_add_and_transplant_change_their_own_part_only(bin):
     expected = {
         pdsf.Scale(bin, 0.5): before[bin] / 2,
         pdsf.Add(vector, bin): before[bin] + before.project(vector, bin),
-        pdsf.Transplant(bin, "donors"): given * (before[bin].norm(dim=-1) / given.norm(dim=-1))[:, None],
+        pdsf.Transplant(bin, "donors"): given
+        * (before[bin].norm(dim=-1) / given.norm(dim=-1))[:, None],
     }
     for edit, part in expected.items():
         after = bench.apply(edit)
@@ -145,7 +156,10 @@ def test_matched_turns_its_own_way_through_the_other_edits_angle():
 
 def test_turn_stretch_and_dose_move_the_state_equally_far():
     bench = Bench()
-    state, edits = bench.parts.state, [pdsf.Turn(0.3), pdsf.Stretch(0.3), pdsf.Dose(pdsf.Mix("S"), 0.3)]
+    state, edits = (
+        bench.parts.state,
+        [pdsf.Turn(0.3), pdsf.Stretch(0.3), pdsf.Dose(pdsf.Mix("S"), 0.3)],
+    )
     turned, stretched, dosed = (bench.apply(edit) for edit in edits)
     for after in (turned, stretched, dosed):
         assert_close((after.state - state).norm(dim=-1), 0.3 * state.norm(dim=-1))

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 import pdsf_lens as pdsf
-from pdsf_lens.experiments.layers import block_of
+from pdsf_lens.arguments import block_of
 
 LONG = "word " * 400
 D = pdsf.Rotate("D")
@@ -49,7 +49,7 @@ BAD_CALLS = {
     "draws >= 39": lambda lens: lens.energy(draws=10),
     "hold no predicted anchor": lambda lens: pdsf.fit(pdsf.Residuals(torch.randn(2, 9, 8))),
     "non-finite activations at layer 0": lambda lens: pdsf.Residuals(torch.zeros(2, 9, 8) / 0),
-    "9 states per layer but 2 groups": lambda lens: pdsf.Residuals(torch.ones(9, 8), groups="ab"),
+    "9 states per layer but 2 groups": lambda lens: pdsf.Residuals(torch.ones(9, 8), groups=[1, 2]),
     "Unknown dtype": lambda lens: pdsf.load("gpt2", dtype="int8"),
 }
 
@@ -77,7 +77,15 @@ def test_a_model_whose_decoding_differs_from_its_forward_pass_is_refused(prompts
 
 @pytest.mark.parametrize(
     ("layer", "n_layers", "block"),
-    [(0.7, 30, 20), (0.7, 12, 7), (1.0, 12, 11), (1, 12, 1), (0.01, 12, 0), (-2, 12, 10), (0.58, 50, 28)],
+    [
+        (0.7, 30, 20),
+        (0.7, 12, 7),
+        (1.0, 12, 11),
+        (1, 12, 1),
+        (0.01, 12, 0),
+        (-2, 12, 10),
+        (0.58, 50, 28),
+    ],
 )
 def test_integers_are_blocks_and_floats_are_depths(layer, n_layers, block):
     assert block_of(layer, n_layers) == block

@@ -6,7 +6,13 @@ import torch
 import pdsf_lens as pdsf
 
 STEPS = {"max_new_tokens": 10}
-UNEVEN = ["Go", "The tide came in over the flats.", "Why?", "A rather longer one, " * 9, "It rained."]
+UNEVEN = [
+    "Go",
+    "The tide came in over the flats.",
+    "Why?",
+    "A rather longer one, " * 9,
+    "It rained.",
+]
 
 
 def identity(parts, step):
@@ -197,7 +203,14 @@ def test_samples_follow_the_softmax_at_their_temperature():
 
 def test_defaults_are_the_papers_rotations_with_matched_controls(lens, prompts):
     pushes = lens.generate(prompts, max_new_tokens=1).summary().set_index("condition")["push"]
-    assert [*pushes.index] == ["D", "S", "F-topK", "random", "S matched to D", "random matched to D"]
+    assert [*pushes.index] == [
+        "D",
+        "S",
+        "F-topK",
+        "random",
+        "S matched to D",
+        "random matched to D",
+    ]
     assert pushes["random matched to D"] == pytest.approx(pushes["D"], rel=1e-4)
     with pytest.warns(UserWarning, match="Left out S, F-topK"):
         run = pdsf.fit(lens.model, prompts[:3]).generate("Hello", **STEPS)

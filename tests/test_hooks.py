@@ -1,7 +1,6 @@
 """Edits in the model's own calls, and the user's hooks in ours."""
 
 import pytest
-import tiny
 import torch
 
 import pdsf_lens as pdsf
@@ -25,7 +24,9 @@ def hook_count(model):
 
 @pytest.mark.parametrize("prepend_bos", [True, False])
 @pytest.mark.parametrize("texts", [UNEVEN, ["A", "I"]], ids=["uneven", "one token"])
-def test_the_models_own_generate_gives_our_tokens_twice_in_a_block(either, prompts, prepend_bos, texts):
+def test_the_models_own_generate_gives_our_tokens_twice_in_a_block(
+    either, prompts, prepend_bos, texts
+):
     lens = pdsf.fit(either.model, prompts, prepend_bos=prepend_bos, chat=False)
     edit = pdsf.Chain(pdsf.Rotate("S"), pdsf.Freeze("D", lag=1))
     run = lens.generate(texts, {"x": edit}, layer=[1, 2], **STEPS)
@@ -119,7 +120,9 @@ def test_residuals_from_a_cache_are_those_of_a_fit(either, prompts, how):
         cache = model.run_with_cache(**inputs)[1]
         where = {"mask": inputs["attention_mask"]} if how == "mask" else {"positions": -1}
     else:
-        names = [f"blocks.{i}.hook_resid_post" for i in lens.layers] if how == "resid only" else None
+        names = (
+            [f"blocks.{i}.hook_resid_post" for i in lens.layers] if how == "resid only" else None
+        )
         cache = model.run_with_cache(list(prompts[:12]), names_filter=names)[1]
         where = {"prompts": prompts[:12]}
         with pytest.raises(ValueError, match="may be padding"):
@@ -129,3 +132,44 @@ def test_residuals_from_a_cache_are_those_of_a_fit(either, prompts, how):
     assert torch.equal(residuals.tokens, lens.residuals.tokens)
     again = pdsf.fit(model, residuals).generate(UNEVEN, pdsf.Rotate("D"), **STEPS)
     assert again.tokens == lens.generate(UNEVEN, pdsf.Rotate("D"), **STEPS).tokens
+
+
+@pytest.mark.parametrize("options", [{"prepend_bos": False, "chat": False}, {}])
+def test_a_cache_shows_its_padding_side_and_its_encoding(either, prompts, options):
+    lens, model = pdsf.fit(either.model, prompts[:12], **options), either.model
+    names = [f"blocks.{i}.hook_resid_post" for i in lens.layers]
+    cache = model.run_with_cache(**lens.inputs(prompts[:12]), names_filter=names)[1]
+    again = pdsf.fit(model, pdsf.Residuals.from_cache(cache, prompts=prompts[:12]))
+    torch.testing.assert_close(again.residuals.states, lens.residuals.states, atol=1e-3, rtol=0)
+    assert torch.equal(again.inputs("Hi")["input"], lens.inputs("Hi")["input"])
+    with pytest.raises(ValueError, match="captured with prepend_bos"):
+        pdsf.fit(model, again.residuals, prepend_bos=not lens.provenance["prepend_bos"])
+
+
+def test_a_cache_of_the_padding_position_or_with_other_tokens_is_refused(either, prompts):
+    names = [f"blocks.{i}.hook_resid_post" for i in either.layers]
+    cache = either.model.run_with_cache(UNEVEN, names_filter=names, pos_slice=-1)[1]
+    for where in ({}, {"prompts": UNEVEN}):
+        with pytest.raises(ValueError, match="may be padding"):
+            pdsf.Residuals.from_cache(cache, **where)
+    with pytest.raises(ValueError, match="not the model's predictions"):
+        pdsf.Residuals.from_cache(cache, positions=-1, tokens=7)
+
+
+def test_hooks_and_caches_work_where_the_embeddings_are_normalised(prompts):
+    lens = pdsf.fit(tiny.bridge("bloom"), prompts)
+    expected = lens.generate(UNEVEN, {"D": pdsf.Rotate("D")}, **STEPS).tokens["D"]
+    with lens.hooks(pdsf.Rotate("D"), UNEVEN) as inputs:
+        assert lens.model(inputs["input"], attention_mask=inputs["attention_mask"])[:, -1].argmax(
+            -1
+        ).tolist() == [row[0] for row in expected]
+    with pytest.raises(ValueError, match="may be padding"):
+        pdsf.Residuals.from_cache(lens.model.run_with_cache(UNEVEN)[1])
+
+
+def test_hooks_refuse_a_non_finite_edit(either):
+    with (
+        either.hooks(lambda parts, step: parts.state / 0, UNEVEN) as inputs,
+        pytest.raises(ValueError, match="non-finite state"),
+    ):
+        own_generate(either.model, inputs)

@@ -173,6 +173,7 @@ def test_many_prompts_are_subsampled_for_pairwise_measures_with_a_note(monkeypat
     monkeypatch.setattr(measuring, "MAX_PAIRWISE", 50)
     lens = lens_of(clusters(0))
     assert "random 50 of the 80 prompts" in lens.complexity(controls=False)._repr_html_()
+    assert "random 50" in repr(lens.compare_anchors("predicted"))
     assert lens.energy(controls=False).note == ""
 
 
@@ -194,8 +195,28 @@ def test_anchors_are_the_ranked_or_given_tokens(lens, prompts):
     given = lens.with_anchor(order[:, 1])
     expected = lens.with_anchor("runner-up").decompose(prompts[5:7]).D
     torch.testing.assert_close(given.decompose(prompts[5:7]).D, expected)
-    with pytest.raises(ValueError, match="has none for 'New'"):
+    with pytest.raises(ValueError, match="no single one for 'New'"):
         given.decompose("New")
     the = lens.with_anchor([" the"])
     assert the.decompose("New").P.any()
     assert set(the.residuals.tokens.tolist()) == {lens.model.to_single_token(" the")}
+
+
+def test_held_out_f_is_measured_when_half_the_prompts_fill_only_d_and_s():
+    result = lens_of(clusters(0, size=6), ranks={"D": 12, "S": 16}).discrimination()
+    assert row(result, bin="F", variant="held-out").value > 0
+    pairs = lens_of(clusters(0, groups=30, size=2)).discrimination()
+    assert pairs.note == "The prompts or groups are too few for: held-out."
+
+
+def test_each_set_of_given_tokens_is_compared_under_its_own_name(lens):
+    summary = lens.compare_anchors([5, [7]], measures="energy", layers=0).summary()
+    assert list(summary.columns) == ["tokens [5]", "tokens [7]"]
+
+
+def test_shares_add_up_and_their_intervals_stay_between_zero_and_one():
+    data = clusters(0)
+    data["states"] += 30 * np.random.default_rng(5).standard_normal(96)
+    frame = lens_of(data).energy().frame
+    assert frame.groupby("variant")["value"].sum().tolist() == approx([1, 1, 1])
+    assert frame["low"].min() >= 0 and frame["high"].max() <= 1

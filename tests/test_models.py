@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -64,7 +65,9 @@ def test_the_papers_method_notices_each_kind_of_processing(step, prompts):
 )
 def test_hooked_variants_decode_as_their_forward_pass_does(settings, prompts):
     lens = pdsf.fit(tiny.hooked(chat=True, **settings), prompts[:12])
-    for text, made in zip(prompts[:4], lens.generate(prompts[:4], {}, **STEPS).tokens["baseline"], strict=True):
+    for text, made in zip(
+        prompts[:4], lens.generate(prompts[:4], {}, **STEPS).tokens["baseline"], strict=True
+    ):
         ids = lens.inputs(text)["input"][0].tolist()
         logits = lens.model(torch.tensor([ids + made[:-1]]))
         assert logits[0, len(ids) - 1 :].argmax(-1).tolist() == made
@@ -82,7 +85,10 @@ def test_hooked_variants_decode_as_their_forward_pass_does(settings, prompts):
 )
 def test_later_calls_tokenize_by_the_fits_one_bos_rule(has_template, options, expected, prompts):
     lens = pdsf.fit(tiny.bridge(chat=has_template), prompts[:4], **options)
-    text, (start, _, end) = lens.model.to_string(lens.inputs("Hi")["input"][0]), expected.partition("…")
+    text, (start, _, end) = (
+        lens.model.to_string(lens.inputs("Hi")["input"][0]),
+        expected.partition("…"),
+    )
     assert text.startswith(start) and text.endswith(end) if end else text == start
 
 
@@ -99,7 +105,9 @@ def test_chat_messages_go_through_the_template(prompts):
 def test_a_prompt_that_ends_in_the_padding_token_is_not_masked(lens):
     texts = ["The end<|endoftext|>", "A longer prompt than the other one"]
     _, cache = lens.model.run_with_cache(texts[0])
-    assert_close(lens.decompose(texts).state[2, 0], cache["resid_post", 2][0, -1], atol=1e-3, rtol=0)
+    assert_close(
+        lens.decompose(texts).state[2, 0], cache["resid_post", 2][0, -1], atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED, reason="TransformerLens 3 refuses disk offload")
@@ -123,9 +131,13 @@ def test_a_model_partly_on_disk_gives_the_same_tokens(offloaded, prompts, tmp_pa
 def test_the_parts_contributions_add_up_to_the_lead_over_the_runner_up(family, prompts):
     lens = pdsf.fit(tiny.bridge(family), prompts)
     top = lens.model(**lens.inputs(prompts))[:, -1].topk(2)
-    bias = lens.model.unembed(lens.model.ln_final(torch.zeros(1, 1, tiny.WIDTH, device=tiny.DEVICE)))
+    bias = lens.model.unembed(
+        lens.model.ln_final(torch.zeros(1, 1, tiny.WIDTH, device=tiny.DEVICE))
+    )
     lead = (top.values - bias[0, 0][top.indices]).diff().neg().mean().item()
-    frame = lens.contributions(-1).frame.query("variant == 'observed'").set_index(["estimator", "bin"])
+    frame = (
+        lens.contributions(-1).frame.query("variant == 'observed'").set_index(["estimator", "bin"])
+    )
     assert frame.loc["lead over the runner-up", "value"].sum() == pytest.approx(lead, abs=1e-3)
     assert frame.loc["predicted logit", "value"].drop("P").abs().max() < 1e-3
 
@@ -148,3 +160,22 @@ def test_readout_trace_and_extremes_show_what_the_parts_hold(lens, prompts):
     along = ((parts.state - parts.P)[2] @ lens.basis("S", 2))[:, 1]
     ends = lens.extremes(layer=2).summary().loc["S", 1]
     assert ends.tolist() == [prompts[int(along.argmax())], prompts[int(along.argmin())]]
+
+
+def test_bare_tensors_take_depth_norm_and_directions_from_the_model(prompts):
+    lens = pdsf.fit(tiny.bridge("gpt2"), prompts)
+    bare = pdsf.fit(lens.model, pdsf.Residuals(lens.residuals.states[:2], lens.residuals.tokens))
+    assert bare.block(0.5) == 1
+    assert_close(bare.decompose().D, lens.decompose().D[:2])
+
+
+def test_directions_that_the_user_sets_are_the_ones_used(lens):
+    own = torch.eye(tiny.WIDTH)[:48]
+    changed = pdsf.fit(replace(lens.residuals, directions=own))
+    assert_close(changed.decompose().P[0].cpu(), lens.residuals.states[0].cpu() * own)
+    assert_close(changed.split(lens.residuals.states[0], 0, own).D, changed.decompose().D[0])
+
+
+def test_a_push_leaves_out_what_layer_norm_cannot_see(prompts):
+    effects = pdsf.fit(tiny.bridge("gpt2"), prompts).effects(prompts[:3], lambda p, s: p.state + 1)
+    assert effects.frame[["push", "kl"]].max(axis=None) < 1e-5

@@ -322,3 +322,12 @@ def test_the_shipped_fit_is_current_and_holds_across_models(script: ModuleType) 
     scores = script.scores(script.confusion(pairs, script.across_models(pairs, pairs)))
     assert scores["kappa"] >= 0.75
     assert scores["f1"][OUTCOMES.index("Frame-shift")] >= 0.55
+
+
+def test_a_stutter_is_degenerate_and_emphasis_is_not():
+    stutter = "TheThe kettle kettle had had boiled dry,, and she she's's gone.."
+    emphasis = (
+        "It was very very late, and all that that man had had was a crust... He ate it "
+        "slowly by the window, watching the last tram climb the hill towards the old observatory."
+    )
+    assert degenerate([stutter, emphasis]) == [True, False]

@@ -48,7 +48,9 @@ def test_the_papers_method_gives_the_papers_geometry(reference, name):
             (complexity, "observed", held["complexity"], 0.005),
             (complexity, "shifted PCA", held["complexity_shifted_pca"], 0.005),
         ):
-            found = {bin: row(result, layer=layer, bin=bin, variant=variant).value for bin in by_bin}
+            found = {
+                bin: row(result, layer=layer, bin=bin, variant=variant).value for bin in by_bin
+            }
             assert found == approx(by_bin, abs=tolerance)
         angle = row(fixed.angle(layer, controls=False), estimator="pooled")
         assert angle.value == approx(held["angle_degrees"], abs=0.1)
@@ -82,7 +84,9 @@ def test_gpt2_gives_one_lens_however_it_is_loaded(tmp_path):
             assert (a - b).norm() < 1e-3 * b.norm()
         torch.testing.assert_close(lens.basis("D", 7), bridged.basis("D", 7), atol=1e-3, rtol=0)
         tokens = lens.generate(prompts[::8], max_new_tokens=12).tokens
-        same = [a == b for name in tokens for a, b in zip(tokens[name], expected[name], strict=True)]
+        same = [
+            a == b for name in tokens for a, b in zip(tokens[name], expected[name], strict=True)
+        ]
         assert sum(same) >= 0.95 * len(same)
         assert pdsf.Lens.load(bridged.save(tmp_path / "lens"), model).model is model
 
@@ -91,6 +95,7 @@ def test_gpt2_gives_one_lens_however_it_is_loaded(tmp_path):
 def test_decoding_replay_and_the_models_own_generate_agree(name):
     prompts, edit, steps = pdsf.prompts.diverse(), pdsf.Rotate("S"), {"max_new_tokens": 10}
     lens, texts = pdsf.fit(pdsf.load(name), prompts[::2]), prompts[::8]
+    assert len(lens.provenance["revision"]) == 40
     run = lens.generate(texts, {"S": edit}, **steps)
     replayed = lens.divergence(texts, {"S": edit}, layers=0.7, **steps).frame
     assert (replayed["steps_observed"] == run.frame["steps_observed"]).mean() >= 0.9

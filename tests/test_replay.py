@@ -102,9 +102,13 @@ def test_effects_are_those_of_a_hooked_forward_pass(either, prompts):
     p, q = (logits[:, -1].log_softmax(-1).detach().cpu() for logits in (clean, edited))
     np.testing.assert_allclose(effects.frame["kl"], (p.exp() * (p - q)).sum(-1), atol=1e-3)
     assert effects.frame["changed"].tolist() == (p.argmax(-1) != q.argmax(-1)).tolist()
-    a, b = (either.split(c["resid_post", 3][:, -1], 3, p.argmax(-1)).S for c in (clean_cache, cache))
+    a, b = (
+        either.split(c["resid_post", 3][:, -1], 3, p.argmax(-1)).S for c in (clean_cache, cache)
+    )
     found = effects.recovery.query("layer == 3 and bin == 'S'")["angle"]
-    np.testing.assert_allclose(found, torch.cosine_similarity(a, b).acos().rad2deg().cpu(), atol=0.05)
+    np.testing.assert_allclose(
+        found, torch.cosine_similarity(a, b).acos().rad2deg().cpu(), atol=0.05
+    )
     assert effects.recovery.query("layer == 1 and bin == 'S'")["angle"].max() < 0.01
 
 
@@ -130,3 +134,9 @@ def test_tracking_compares_each_step_with_its_own_start_and_with_others(lens, pr
     cosines = torch.cosine_similarity(f[0, 4], f[:, 0])
     assert found["cosine"].item() == pytest.approx(cosines[0].item(), abs=1e-5)
     assert found["other_cosine"].item() == pytest.approx(cosines[1:].mean().item(), abs=1e-5)
+
+
+def test_a_frozen_f_is_all_static_and_has_no_time_constant(lens, prompts):
+    decay = lens.track(prompts[:3], pdsf.Freeze("F"), **STEPS).decay
+    assert decay["static_share"].tolist() == pytest.approx([1] * 3, abs=1e-5)
+    assert decay["time_constant"].isna().all()

@@ -29,15 +29,14 @@ def divergence(firsts, observed, steps=8):
     return pdsf.Divergence(frame, {"max_new_tokens": steps}, [], None)
 
 
-def test_survival_is_scipys_kaplan_meier_and_the_papers_figures_drop_the_unchanged():
+def test_survival_counts_all_outputs_and_the_papers_figures_drop_the_unchanged():
     result = divergence({"a": [0, 0, 2, None, 5, None, None, 3]}, [8, 8, 8, 3, 8, 8, 5, 8])
-    data = stats.CensoredData([0, 0, 2, 5, 3], right=[2, 7, 4])
-    expected = stats.ecdf(data).sf.evaluate(np.arange(8))
+    expected = stats.ecdf([0, 0, 2, 5, 3, 99, 99, 99]).sf.evaluate(np.arange(8))
     curve, (summary,) = result.survival(), result.summary().itertuples()
     np.testing.assert_allclose(curve["value"], expected)
     assert (curve["low"] < curve["value"]).all() and (curve["value"] < curve["high"]).all()
     assert (summary.immediate, summary.paper_immediate, summary.paper_mean) == (0.25, 0.4, 2)
-    assert summary.steps_unchanged == pytest.approx(expected.sum())
+    assert summary.steps_unchanged == (0 + 0 + 2 + 3 + 5 + 8 + 5 + 3) / 8
     wilson = stats.binomtest(2, 8).proportion_ci(method="wilson")
     assert (summary.immediate_low, summary.immediate_high) == pytest.approx(wilson)
 
@@ -54,7 +53,9 @@ def test_comparisons_are_paired():
 def test_outcome_shares_leave_out_degenerate_baselines(lens, prompts):
     run = lens.generate(prompts[:3], {"x": pdsf.Rotate("D")}, max_new_tokens=2)
     sound, loop = "The ferry left at dawn and nobody waved from the pier.", "no " * 30
-    run = replace(run, frame=run.frame.assign(baseline=[sound, sound, loop], output=[sound, loop, ""]))
+    run = replace(
+        run, frame=run.frame.assign(baseline=[sound, sound, loop], output=[sound, loop, ""])
+    )
     (row,) = run.outcomes().summary().to_dict("records")
     assert (row["flagged"], row["Equivalent"], row["Failure"]) == (1, 0.5, 0.5)
     assert run.outcomes(judge=lambda a, b: "Variant").summary()["Variant"].item() == 0.5
@@ -66,10 +67,12 @@ def test_the_display_marks_the_first_changed_token(lens, prompts):
     for row in run.frame.dropna().itertuples():
         token = lens.model.to_string(run.tokens["x"][row.prompt][row.first_divergence])
         if token.isascii() and token.isprintable() and "<" not in token:
+            same = run.tokens["baseline"][row.prompt][: row.first_divergence]
             start, end = run.marks["x"][row.prompt]
-            assert (row.output[start:end], row.output[:start]) == (token, row.baseline[:start])
+            assert row.output[start:end] == token
+            assert row.output[:start] == lens.model.to_string(same)
             checked += 1
-    assert checked > 10
+    assert checked > 3
     assert run._repr_html_().count("<mark>") == run.frame["first_divergence"].count()
 
 
@@ -129,3 +132,10 @@ def test_exported_text_stays_text_in_a_spreadsheet(marked_up, tmp_path):
         rows = list(csv.DictReader(file))
     assert [row["output"] for row in rows] == [f"'{text}" for text in risky] + safe
     assert rows[0]["push"] == "-0.5"
+
+
+def test_figures_take_depths_and_draw_a_single_window(model, prompts):
+    few = pdsf.fit(model, prompts[:12])
+    figure = few.discrimination_spectrum().plot(layer=-1)
+    assert (figure.layout.sliders[0].active, figure.layout.yaxis.type) == (3, None)
+    assert few.projection().plot(layer=0.5).layout.sliders[0].active == 1

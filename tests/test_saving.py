@@ -1,7 +1,6 @@
 import errno
 import os
 from dataclasses import fields
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -32,7 +31,9 @@ def test_every_result_comes_back_whole(lens, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "paper", "anchor": "random", "layers": [1, 2]}])
-def test_a_saved_lens_measures_with_no_model_and_generates_with_its_own(model, prompts, options, tmp_path):
+def test_a_saved_lens_measures_with_no_model_and_generates_with_its_own(
+    model, prompts, options, tmp_path
+):
     lens = pdsf.fit(model, prompts, ranks={"D": 5}, prepend_bos=False, **options)
     lens.fit_dynamic(prompts[:6], layers=1, **STEPS)
     path = lens.save(tmp_path / "new folder" / "lens.pdsf")
@@ -40,7 +41,9 @@ def test_a_saved_lens_measures_with_no_model_and_generates_with_its_own(model, p
     pd.testing.assert_frame_equal(alone.discrimination().frame, lens.discrimination().frame)
     assert alone.provenance == lens.provenance
     assert torch.equal(alone.basis("F-dynamic", 1), lens.basis("F-dynamic", 1).cpu())
-    assert joined.generate(prompts[:3], **STEPS).tokens == lens.generate(prompts[:3], **STEPS).tokens
+    assert (
+        joined.generate(prompts[:3], **STEPS).tokens == lens.generate(prompts[:3], **STEPS).tokens
+    )
     assert pdsf.Residuals.load(lens.residuals.save(path)).prompts == prompts
 
 
@@ -56,6 +59,14 @@ def test_a_lens_refuses_another_model_and_even_a_fine_tuned_one(lens, tmp_path):
     for reason, other in others.items():
         with pytest.raises(ValueError, match=f"is another model: .*{reason}"):
             pdsf.Lens.load(path, other)
+
+
+def test_a_lens_on_low_layers_refuses_a_model_that_differs_above_them(model, prompts, tmp_path):
+    path, other = pdsf.fit(model, prompts, layers=0).save(tmp_path / "lens"), tiny.bridge("llama")
+    with torch.no_grad():
+        other.blocks[2].mlp.out.weight *= -5
+    with pytest.raises(ValueError, match="its predictions differ"):
+        pdsf.Lens.load(path, other)
 
 
 def test_damaged_foreign_and_newer_files_are_refused(lens, tmp_path, monkeypatch):

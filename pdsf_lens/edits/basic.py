@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens.arguments import whole_number
 from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step, describe
 from pdsf_lens.geometry.parts import Parts
 from pdsf_lens.geometry.pca import length, unit
-from pdsf_lens.geometry.subspaces import Bin, check_bin
+from pdsf_lens.geometry.subspaces import Bin, check_bin, visible
 
 
 def _per_prompt(rows: Tensor, run: Run, what: str) -> Float[Tensor, "prompt d_model"]:
@@ -65,7 +66,8 @@ class Add(Builtin):
 
     def start(self, run: Run) -> EditFunction:
         """Check the vector's shape."""
-        vectors, bin = _per_prompt(self.vector, run, "vector"), self.bin
+        vectors = visible(_per_prompt(self.vector, run, "vector"), centred=run.subspaces.centred)
+        bin = self.bin
         if bin is None:
             return lambda parts, step: parts.state + vectors[step.prompts]
         run.rank(bin)
@@ -76,7 +78,8 @@ class Add(Builtin):
 class Transplant(Builtin):
     """Replace a part by a donor prompt's, projected into the recipient's bin, at the same length.
 
-    `donors` is one prompt for all, or one for each. A donor's part is that of its last token.
+    `donors` is one prompt for all, or one for each. A donor's part is that of its last token. For
+    P, which is only a line, the donor's own direction is used as it is.
 
     >>> swap = pdsf.Transplant("D", "Write a list of three fruits.")
     >>> run = lens.generate(prompts, {"swapped": swap}, max_new_tokens=4)
@@ -96,8 +99,9 @@ class Transplant(Builtin):
 
         def transplant(parts: Parts, step: Step) -> Tensor:
             own = parts[self.bin]
-            direction = unit(parts.project(given[step.prompts], self.bin))
-            return parts.state + (direction * length(own) - own)
+            new = given[step.prompts]
+            new = new if self.bin == "P" else parts.project(new, self.bin)
+            return parts.state + (unit(new) * length(own) - own)
 
         return transplant
 
@@ -118,8 +122,8 @@ class Freeze(Builtin):
 
     def __post_init__(self) -> None:
         check_bin(self.bin)
-        if self.lag is not None and not (isinstance(self.lag, int) and self.lag >= 0):
-            raise ValueError(f"lag is a whole number of steps from 0, or None; got {self.lag!r}.")
+        if self.lag is not None:
+            whole_number("lag", self.lag, least=0)
 
     def start(self, run: Run) -> EditFunction:
         """Begin with an empty memory."""

@@ -63,9 +63,10 @@ class Run:
         """How many coordinates `bin` has here. An empty bin is refused."""
         rank = self.subspaces.rank(bin)
         if rank == 0:
+            remedy = {"P": "with an anchor", "F-dynamic": "with a longer fit_dynamic"}
             raise ValueError(
-                f"{bin} is empty at layer {self.layer}, so it cannot be edited. Fit the lens on "
-                "more, or more varied, prompts (and with an anchor, for P), or edit another bin."
+                f"{bin} is empty at layer {self.layer}, so it cannot be edited. Fit the lens "
+                f"{remedy.get(str(bin), 'on more, or more varied, prompts')}, or edit another bin."
             )
         return rank
 

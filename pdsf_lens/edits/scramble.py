@@ -45,6 +45,15 @@ def _own_signs(run: Run, rank: int, label: str) -> Float[Tensor, "prompt rank"]:
     return torch.stack([signs(generator(run.seed, label, t), rank) for t in run.texts]).to(run.mean)
 
 
+def _wide_rank(run: Run, bin: Bin) -> int:
+    if (rank := run.rank(bin)) == 1:
+        raise ValueError(
+            f"{describe(bin)} has rank 1 at layer {run.layer}, and a line cannot be rotated or "
+            "mixed. Use Scale(bin, -1) to flip it, or choose a wider bin."
+        )
+    return rank
+
+
 def _rotation(run: Run, rank: int) -> Map:
     if rank <= OWN_MATRIX:
         q = _own_rotations(run.texts, run.seed, rank, run.subspaces.exact).to(run.mean)
@@ -78,12 +87,7 @@ class Rotate(Builtin):
 
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's rotation."""
-        rank = run.rank(self.bin)
-        if rank == 1:
-            raise ValueError(
-                f"{describe(self.bin)} has rank 1 at layer {run.layer}, and a line cannot be "
-                "rotated. Use Scale(bin, -1) to flip it, or rotate a wider bin."
-            )
+        rank = _wide_rank(run, self.bin)
         turn = _rotation(run, rank)
 
         def rotate(parts: Parts, step: Step) -> Tensor:
@@ -111,7 +115,7 @@ class Mix(Builtin):
 
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's permutation and signs."""
-        rank = run.rank(self.bin)
+        rank = _wide_rank(run, self.bin)
         drawn = [generator(run.seed, "order", text).permutation(rank) for text in run.texts]
         orders = torch.from_numpy(np.stack(drawn)).to(run.mean.device)
         flips = _own_signs(run, rank, "flips")

@@ -1,4 +1,8 @@
-"""Finding each prompt's last state in an `ActivationCache`."""
+"""Finding each prompt's last state in an `ActivationCache`.
+
+A cache does not say where its padding is, or how its texts were tokenized. Given the prompts, the
+shortest is run alone under each possible encoding, and looked for at both ends of its row.
+"""
 
 from __future__ import annotations
 
@@ -6,58 +10,64 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from pdsf_lens.models.base import Model
+from pdsf_lens.models.capture import capture
+from pdsf_lens.models.text import Encoding
 from pdsf_lens.prompts import PromptSet
 
-_REMEDY = "Say where each prompt ends, with prompts=, mask= or positions=."
+Resid = Float[Tensor, "prompt pos d_model"]
 
 
-def _padding(held: Any, model: Model, shape: torch.Size) -> Bool[Tensor, "prompt pos"] | None:
-    """Which positions hold the padding token, if the cache has the embeddings to tell."""
-    if "hook_embed" not in held:
-        return None
-    with torch.no_grad():
-        pad = model.module.embed(
-            torch.tensor([[model.tokenizer.pad_token_id]], device=model.device)
-        )
-    embedded = held["hook_embed"].reshape(shape).to(pad).float()
-    return (F.cosine_similarity(embedded, pad.float(), dim=-1) > 0.9999) | ~embedded.any(dim=-1)
+def _unpadded(held: Any, model: Model, resid: Resid) -> bool:
+    """Whether the cache itself shows that no row ends in padding."""
+    if len(resid) == 1 or model.embed_hook not in held:
+        return len(resid) == 1
+    pad = model.module.embed(torch.tensor([[model.tokenizer.pad_token_id]], device=model.device))
+    last = held[model.embed_hook][:, -1].to(pad).float()
+    return bool(((F.cosine_similarity(last, pad[0].float()) < 0.9999) & last.any(dim=-1)).all())
 
 
-def _ends(
-    held: Any, model: Model, shape: torch.Size, prompts: PromptSet | None
-) -> Int[Tensor, "prompt"]:
-    n, width = shape[:2]
-    last, padding = torch.full((n,), width - 1), _padding(held, model, shape)
-    if n == 1 or (padding is not None and not padding[:, -1].any()):
-        return last
-    if prompts is None:
-        if padding is None and width == 1:
-            return last
-        raise ValueError(f"The cache's last position may be padding. {_REMEDY}")
-    if len(prompts) != n:
-        raise ValueError(f"The cache holds {n} prompts, but {len(prompts)} were given.")
-    encoded = model.tokenizer(list(prompts.texts), add_special_tokens=False)["input_ids"]
-    lengths = torch.tensor([len(ids) for ids in encoded])
-    if lengths.min() == lengths.max() or (
-        padding is None and model.tokenizer.padding_side == "left"
-    ):
-        return last
-    if width - lengths.max() not in (0, 1):  # with or without BOS
-        raise ValueError(
-            f"The cache has {width} positions, but the longest prompt has {lengths.max()} tokens. "
-            "Cache every position, or say where each prompt ends with mask= or positions=."
-        )
-    return last - (lengths.max() - lengths)
+def _recognise(
+    model: Model, prompts: PromptSet, layer: int, resid: Resid, ends: Tensor | None
+) -> tuple[Encoding | None, Int[Tensor, "prompt"] | None]:
+    """The encoding and the ends under which the shortest prompt's own state is in the cache."""
+    if len(prompts) != len(resid):
+        raise ValueError(f"The cache holds {len(resid)} prompts, but {len(prompts)} were given.")
+    found: tuple[Encoding | None, Tensor | None] = None, ends
+    closest, width = model.tolerance, resid.shape[1]
+    chats = [False] * (not prompts.messages) + [True] * bool(model.tokenizer.chat_template)
+    for encoding in (Encoding(chat, bos) for chat in chats for bos in (False, True)):
+        ids = encoding.encode(model, prompts)
+        lengths = torch.tensor([len(row) for row in ids])
+        row = int(lengths.argmin())
+        own = capture(model, [ids[row]], [layer])[0][0, 0]
+        sides = [torch.full_like(lengths, width - 1)] + [lengths - 1] * int(lengths.max() <= width)
+        for side in sides if ends is None else [ends]:
+            error = float((resid[row, side[row]].to(own) - own).norm() / own.norm())
+            if error < closest:
+                closest, found = error, (encoding, side)
+    return found
+
+
+def _given_ends(resid: Resid, mask: Tensor | None, positions: Any) -> Int[Tensor, "prompt"] | None:
+    n, width = resid.shape[:2]
+    if positions is not None:
+        ends = torch.as_tensor(positions).cpu().flatten()
+        if len(ends) not in (1, n) or ((ends >= width) | (ends < -width)).any():
+            raise ValueError(f"Give one position under {width}, or one for each of {n} prompts.")
+        return ends.expand(n)
+    if mask is not None and mask.shape != (n, width):
+        raise ValueError(f"mask must have shape {[n, width]}; got {list(mask.shape)}.")
+    return None if mask is None else mask.cpu().long().cumsum(dim=-1).argmax(dim=-1)
 
 
 def last_states(
     cache: Any, model: Model, prompts: PromptSet | None, mask: Tensor | None, positions: Any
-) -> tuple[list[int], Float[Tensor, "layer prompt d_model"]]:
-    """The cached blocks, and their `resid_post` at the end of each prompt."""
+) -> tuple[list[int], Float[Tensor, "layer prompt d_model"], Encoding | None]:
+    """The cached blocks, their `resid_post` at each prompt's end, and the encoding if it shows."""
     held, found = getattr(cache, "cache_dict", cache), {}
     for layer in range(model.n_layers):
         for name in (f"blocks.{layer}.hook_out", f"blocks.{layer}.hook_resid_post"):
@@ -65,18 +75,16 @@ def last_states(
                 found[layer] = held[name].detach().reshape(-1, *held[name].shape[-2:])
     if not found:
         raise ValueError("The cache holds no resid_post. Widen the names_filter of run_with_cache.")
-    shape = next(iter(found.values())).shape
-    if positions is not None:
-        ends = torch.as_tensor(positions).cpu().flatten()
-    elif mask is not None:
-        if mask.shape != shape[:2]:
-            raise ValueError(f"mask must have shape {list(shape[:2])}; got {list(mask.shape)}.")
-        ends = mask.cpu().long().cumsum(dim=-1).argmax(dim=-1)
-    else:
-        ends = _ends(held, model, shape, prompts)
-    if len(ends) not in (1, shape[0]) or ((ends >= shape[1]) | (ends < -shape[1])).any():
+    top = max(found)
+    encoding, ends = None, _given_ends(found[top], mask, positions)
+    if ends is None and _unpadded(held, model, found[top]):
+        ends = torch.full((len(found[top]),), -1)
+    if prompts is not None:
+        encoding, ends = _recognise(model, prompts, top, found[top], ends)
+    if ends is None:
         raise ValueError(
-            f"Give one position under {shape[1]}, or one for each of {shape[0]} prompts."
+            "The cache's last position may be padding. Cache every position, and say where each "
+            f"prompt ends with {'' if prompts else 'prompts=, '}mask= or positions=."
         )
-    rows = torch.arange(shape[0])
-    return list(found), torch.stack([s[rows, ends].to(model.device) for s in found.values()])
+    states = [resid[torch.arange(len(ends)), ends].to(model.device) for resid in found.values()]
+    return list(found), torch.stack(states), encoding

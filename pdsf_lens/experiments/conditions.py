@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from pdsf_lens.arguments import SEED, as_list, check_seed
 from pdsf_lens.edits import Dose, Edit, Matched, Rotate, WholePrompt
 from pdsf_lens.edits.protocol import check_edit, describe
-from pdsf_lens.experiments.layers import as_list
 from pdsf_lens.geometry.subspaces import Subspaces
 
 BASELINE = "baseline"
-FIRST_SEED = 42
 Edits = Edit | Mapping[str, Edit] | None
 
 
@@ -59,18 +58,9 @@ def named_edits(edits: Edit | Mapping[str, Edit]) -> dict[str, Edit]:
     return named
 
 
-def check_seed(seed: Any) -> int:
-    """The seed, if it is one."""
-    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**31):
-        raise ValueError(f"A seed is a whole number from 0 to 2**31 - 1; got {seed!r}.")
-    return int(seed)
-
-
 def seeds_of(seeds: int | Sequence[int]) -> list[int]:
     """A list of seeds; a count means that many from 42 on."""
-    listed = (
-        range(FIRST_SEED, FIRST_SEED + seeds) if isinstance(seeds, Integral) else as_list(seeds)
-    )
+    listed = range(SEED, SEED + seeds) if isinstance(seeds, Integral) else as_list(seeds)
     if not listed:
         raise ValueError(f"seeds is a count from 1, or a list of seeds; got {seeds!r}.")
     return list(dict.fromkeys(map(check_seed, listed)))
@@ -91,9 +81,20 @@ def arms_of(
         )
 
     named = default_edits(layers) if edits is None else named_edits(edits)
+    if edits is None and pushes is not None:  # equal doses are a match already
+        named = {name: edit for name, edit in named.items() if not isinstance(edit, Matched)}
+    if not as_list(pushes):
+        raise ValueError("pushes is empty. Give sizes such as [0.1, 0.3], or leave it out.")
     return [
         Arm(name, dosed(edit, dose), check_seed(seed), dose)
         for name, edit in named.items()
         for dose in as_list(pushes)
         for seed in seeds
     ]
+
+
+def described(arms: Sequence[Arm]) -> dict[str, str]:
+    """What each condition does, for a result's provenance. There must be one."""
+    if not arms:
+        raise ValueError("There is nothing to compare with the baseline. Give at least one edit.")
+    return {arm.condition: describe(arm.edit) for arm in arms}

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pdsf_lens.experiments.conditions import Arm, Edits, arms_of, seeds_of
+from pdsf_lens.arguments import as_list
+from pdsf_lens.experiments.conditions import Arm, Edits, arms_of, described, seeds_of
 from pdsf_lens.experiments.fitting import Fit
 from pdsf_lens.experiments.intervention import Intervention, Setting
-from pdsf_lens.experiments.layers import as_list
 from pdsf_lens.experiments.trials import Batch, comparison_frame, each_batch
 from pdsf_lens.models.batching import row_limit
 from pdsf_lens.models.capture import rank_tokens
@@ -104,15 +104,12 @@ def divergence(
             Cell(site, arms_of(edits, [setting.bases[b] for b in site], listed, pushes))
             for site in sites
         ]
-        if not (most := max(len(cell.arms) for cell in cells)):
-            raise ValueError(
-                "There is nothing to compare with the baseline. Give at least one edit."
-            )
+        conditions = described([arm for cell in cells for arm in cell.arms])
 
         def work(batch: Batch) -> list[tuple[pd.DataFrame, np.ndarray]]:
             return list(_replay_batch(setting, batch, cells, max_new_tokens, **options))  # type: ignore[arg-type]
 
-        copies = 1 + min(most, ARMS_AT_ONCE)
+        copies = 1 + min(max(len(cell.arms) for cell in cells), ARMS_AT_ONCE)
         batches = each_batch(setting, max_new_tokens, copies, "Replaying", work)
         frames, kls = zip(*(turn for _, turns in batches for turn in turns), strict=True)
     frame = pd.concat(frames, ignore_index=True)
@@ -125,7 +122,9 @@ def divergence(
     settings = {"seeds": listed, "max_new_tokens": max_new_tokens, "step_anchor": anchor}
     return Divergence(
         frame.iloc[order].reset_index(drop=True),
-        fit.provenance(layers=[list(site) for site in sites], **settings, **options),
+        fit.provenance(
+            layers=[list(site) for site in sites], edits=conditions, **settings, **options
+        ),
         list(prompts.texts),
         torch.from_numpy(np.concatenate(kls)[order]),
     )

@@ -10,12 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pdsf_lens.arguments import Layers, as_list
 from pdsf_lens.edits import Edit, Mix, Scale, Stretch, Turn
-from pdsf_lens.experiments.conditions import Arm, Edits, arms_of, default_edits
+from pdsf_lens.experiments.conditions import Arm, Edits, arms_of, default_edits, described
 from pdsf_lens.experiments.divergence import clean_baseline
 from pdsf_lens.experiments.fitting import Fit
 from pdsf_lens.experiments.intervention import Intervention, Setting
-from pdsf_lens.experiments.layers import Layers, as_list
 from pdsf_lens.experiments.splitting import split
 from pdsf_lens.experiments.trials import Batch, comparison_frame, each_batch
 from pdsf_lens.geometry.pca import angle_between
@@ -62,10 +62,8 @@ def effects(fit: Fit, prompts: PromptSet, edits: Edits, *, layer: Layers, seed: 
         if edits is None:
             rotations = default_edits([setting.bases[block] for block in layers])
             edits = rotations | {"F mixed": Mix("F"), "F halved": Scale("F", 0.5)}
-        if not (arms := arms_of(edits, [], [seed])):
-            raise ValueError(
-                "There is nothing to compare with the baseline. Give at least one edit."
-            )
+        arms = arms_of(edits, [], [seed])
+        conditions = described(arms)
 
         def work(batch: Batch) -> tuple[pd.DataFrame, pd.DataFrame]:
             clean = clean_baseline(setting, batch, 1, greedy)
@@ -93,6 +91,6 @@ def effects(fit: Fit, prompts: PromptSet, edits: Edits, *, layer: Layers, seed: 
     order = np.lexsort((frame["prompt"], pd.factorize(frame["condition"])[0]))
     return Effects(
         frame.iloc[order].reset_index(drop=True),
-        fit.provenance(layers=layers, seed=seed),
+        fit.provenance(layers=layers, seed=seed, edits=conditions),
         recovery.sort_values(["layer", "prompt"], kind="stable", ignore_index=True),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens.arguments import Layers, blocks_of, whole_number
 from pdsf_lens.experiments.anchors import (
     METHODS,
     Anchor,
@@ -24,10 +26,9 @@ from pdsf_lens.experiments.anchors import (
     processed_error,
     standard_tokens,
 )
-from pdsf_lens.experiments.layers import Layers, blocks_of
 from pdsf_lens.experiments.residuals import Residuals
 from pdsf_lens.geometry.cloud import Cloud
-from pdsf_lens.geometry.pca import unit
+from pdsf_lens.geometry.pca import rank_of, unit
 from pdsf_lens.geometry.subspaces import RANK_BOUNDS, Subspaces, visible
 from pdsf_lens.geometry.threads import side_by_side
 from pdsf_lens.models.base import Model
@@ -87,7 +88,7 @@ def capture_residuals(
     blocks = blocks_of(layers, model.n_layers, range(model.n_layers))
     encoding = Encoding.choose(model, chat, prepend_bos)
     ids = encoding.encode(model, prompts)
-    _check_count(len(set(ids)), len(ids))
+    _check_variety(len(set(ids)), len(ids))
     with model.running():
         states, final = capture(model, ids, blocks)
         tokens = standard_tokens(model, final, prompts.texts)
@@ -95,7 +96,33 @@ def capture_residuals(
     return Residuals.of_model(model, states, tokens, source=vars(encoding), **labels)
 
 
-def _check_count(distinct: int, given: int) -> None:
+def for_model(
+    residuals: Residuals, module: Any, chat: bool | Literal["auto"], prepend_bos: bool | None
+) -> Residuals:
+    """Residuals with what they did not know taken from the model and from `fit`'s options."""
+    model, source = wrap(module), dict(residuals.source)
+    # Unless told otherwise, texts were run as `run_with_cache` runs them: with no template.
+    asked = Encoding.choose(
+        model, source.get("chat", False) if chat == "auto" else chat, prepend_bos
+    )
+    stated = {"chat": chat != "auto", "prepend_bos": prepend_bos is not None}
+    for name, value in vars(asked).items():
+        if stated[name] and source.setdefault(name, value) != value:
+            raise ValueError(
+                f"These residuals were captured with {name}={source[name]}. Leave it out."
+            )
+    residuals = replace(residuals, source=source)
+    if "model" in source or residuals.states.shape[-1] != model.d_model:
+        return residuals
+    anchors = residuals.held_anchors()
+    if not anchors and residuals.tokens is not None:
+        tokens = given_tokens(model, residuals.tokens, len(residuals.tokens))
+        anchors = {"predicted": Anchor.of(Head(model), tokens, raw=not model.processed)}
+    depth = max(residuals.n_layers, model.n_layers)
+    return replace(residuals, anchors=anchors, n_layers=depth, layer_norm=model.layer_norm)
+
+
+def _check_variety(distinct: int, given: int) -> None:
     if distinct < MIN_PROMPTS:
         alike = " (the rest are identical)" if distinct < given else ""
         raise ValueError(
@@ -128,19 +155,23 @@ class Fit:
     ) -> Fit:
         """Anchor the residuals and fit every layer."""
         name, n = anchor_name(anchor), residuals.states.shape[1]
-        _check_count(n, n)
+        _check_variety(n, n)
         if name == "given" and not isinstance(anchor, str):
             if module is None:
                 raise ValueError("Looking tokens up needs the model: use fit(model, residuals).")
             model = wrap(module)
             given = Anchor.of(Head(model), given_tokens(model, anchor, n), raw=not model.processed)
-            residuals = replace(residuals, anchors={**residuals.anchors, name: given})
+            residuals = replace(residuals, anchors={**residuals.held_anchors(), name: given})
         fixed = {bin: int(rank) for bin, rank in (ranks or {}).items()}
         fit = cls(residuals.anchored(name, method), method, name, fixed, module)
         found = list(fit.over_chunks(lambda chunk: fit.cloud(chunk).subspaces.bases, fit.layers))
         fit.bases.update({bin: stack_padded([f[bin] for f in found]) for bin in RANK_BOUNDS})
         if not fit.bases["D"].any():
-            _check_count(1, n)
+            _check_variety(1, n)
+        for bin, rank in fixed.items():
+            if (least := int(rank_of(fit.bases[bin]).min())) < rank:
+                message = f"{bin} has rank {least}, not {rank}, where the prompts span no more."
+                warnings.warn(message, stacklevel=3)
         return fit
 
     @property
@@ -233,10 +264,9 @@ class Fit:
         self, model: Model, prompts: PromptSet, new_tokens: int = 1
     ) -> list[tuple[int, ...]]:
         """Tokenize as the fit did."""
-        if isinstance(new_tokens, bool) or not isinstance(new_tokens, Integral) or new_tokens < 1:
-            raise ValueError(f"max_new_tokens must be a whole number from 1; got {new_tokens!r}.")
+        new_tokens = whole_number("max_new_tokens", new_tokens)
         source = self.residuals.source
-        encoding = Encoding.choose(model, source.get("chat", "auto"), source.get("prepend_bos"))
+        encoding = Encoding.choose(model, source.get("chat", False), source.get("prepend_bos"))
         return encoding.encode(model, prompts, new_tokens=new_tokens)
 
     def provenance(self, **settings: Any) -> dict[str, Any]:
@@ -244,6 +274,7 @@ class Fit:
         prompts = self.residuals.prompts
         return {
             **self.residuals.source,
+            "n_layers": self.residuals.n_layers,
             "method": self.method,
             "anchor": self.anchor,
             "ranks": dict(self.ranks),

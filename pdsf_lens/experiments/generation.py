@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pdsf_lens.experiments.conditions import BASELINE, Arm, Edits, arms_of, check_seed
+from pdsf_lens.arguments import Layers, check_seed
+from pdsf_lens.experiments.conditions import BASELINE, Arm, Edits, arms_of, described
 from pdsf_lens.experiments.fitting import Fit
 from pdsf_lens.experiments.intervention import Intervention, Setting
-from pdsf_lens.experiments.layers import Layers
 from pdsf_lens.experiments.splitting import observe
 from pdsf_lens.experiments.trials import Batch, comparison_frame, each_batch
 from pdsf_lens.models.base import Model
@@ -67,7 +67,9 @@ def generate(
             for row, ids in enumerate(rows):
                 tokens[row // len(indices)][indices[row % len(indices)]] = ids
     settings = {"layers": layers, "seed": seed, "max_new_tokens": steps, "temperature": temperature}
-    provenance = fit.provenance(**settings, step_anchor=anchor)
+    provenance = fit.provenance(
+        **settings, step_anchor=anchor, edits=described(arms) if arms else {}
+    )
     return _result(model, prompts, arms, layers, tokens, pushes, provenance)
 
 

@@ -10,13 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pdsf_lens.arguments import Layers, whole_number
 from pdsf_lens.experiments.fitting import Fit
-from pdsf_lens.experiments.layers import Layers, as_list
 from pdsf_lens.experiments.measuring import over_layers
 from pdsf_lens.experiments.splitting import directions_of, observe, split, subspaces
 from pdsf_lens.geometry.estimates import Estimate, points
 from pdsf_lens.geometry.pca import centre, dot, length, rank_of
-from pdsf_lens.geometry.subspaces import PARTS
+from pdsf_lens.geometry.subspaces import PARTS, named_bins
 from pdsf_lens.models.capture import capture_positions, rank_tokens
 from pdsf_lens.models.head import Head
 from pdsf_lens.models.text import decode_text
@@ -29,11 +29,6 @@ def _one(text: Any) -> PromptSet:
     if len(prompts := PromptSet.of(text)) != 1:
         raise ValueError(f"Give one text here; got {len(prompts)}.")
     return prompts
-
-
-def _check_count(name: str, count: int) -> None:
-    if not (isinstance(count, int) and count >= 1):
-        raise ValueError(f"{name} must be a whole number from 1; got {count!r}.")
 
 
 def _tidy(values: Tensor, **axes: Sequence[Any]) -> pd.DataFrame:
@@ -65,8 +60,8 @@ def trace(fit: Fit, text: Any, layers: Layers) -> Trace:
 
 def readout(fit: Fit, text: Any, layer: Any, bins: Any, top: int) -> Readout:
     """The tokens that each part of one prompt's state raises and lowers most."""
-    _check_count("top", top)
-    block, model, bins = fit.block(layer), fit.model(), as_list(bins)
+    top = whole_number("top", top)
+    block, model, bins = fit.block(layer), fit.model(), named_bins(bins)
     states, anchors = observe(fit, _one(text), [block])
     parts, head = split(states[0], subspaces(fit, [block]).at(0), anchors), Head(model)
     logits = head.read(torch.cat([parts[bin] for bin in bins]) * head.scale(parts.state))
@@ -84,7 +79,7 @@ def readout(fit: Fit, text: Any, layer: Any, bins: Any, top: int) -> Readout:
 
 def contributions(fit: Fit, layers: Layers) -> Measure:
     """What each part adds to the predicted logit, and to its lead over the runner-up."""
-    head, held = Head(fit.model()), fit.residuals.anchors
+    head, held = Head(fit.model()), fit.residuals.held_anchors()
     targets = {
         name: head.gradients(anchor.tokens).to(fit.directions)
         for name in ("predicted", "runner-up")
@@ -143,7 +138,7 @@ def projection(fit: Fit, layers: Layers) -> Projection:
 
 def extremes(fit: Fit, layer: Any, count: int) -> Extremes:
     """The prompts at both ends of each axis of D and S."""
-    _check_count("count", count)
+    count = whole_number("count", count)
     block, frames, count = fit.block(layer), [], min(count, len(fit.directions) // 2)
     for bin, scores in list(_scores(fit, block).items())[:2]:
         order = scores.T.argsort(dim=-1)

@@ -46,7 +46,10 @@ class Setting:
                 'anchor="follow" follows the prediction, so fit with anchor="predicted".'
             )
         self.fit, self.model, self.prompts, self.head = fit, model, prompts, Head(model)
-        stacked, like = subspaces(fit, blocks), torch.empty(0, device=model.device)
+        stacked, like = (
+            subspaces(fit, blocks),
+            torch.empty(0, dtype=torch.float32, device=model.device),
+        )
         self.bases = {block: stacked.at(row).to(like) for row, block in enumerate(blocks)}
         self._observed: dict[PromptSet, tuple[Tensor, Tensor]] = {}
 
@@ -111,12 +114,15 @@ class Intervention:
         """‖new − state‖/‖state‖ by row and step, averaged over the edited layers."""
         pushes = self._pushes.cpu().numpy() / len(self._layers)
         for row, step in np.argwhere(~np.isfinite(pushes))[:1]:
-            arm, prompt = divmod(row, len(self._batch))
-            raise ValueError(
-                f"The edit {self._arms[arm].condition!r} gave a non-finite state for prompt "
-                f"{self._batch[prompt]} at step {step}. Look for a division by zero or an overflow."
-            )
+            raise self._non_finite(row, step)
         return pushes
+
+    def _non_finite(self, row: int, step: int) -> ValueError:
+        arm, prompt = divmod(row, len(self._batch))
+        return ValueError(
+            f"The edit {self._arms[arm].condition!r} gave a non-finite state for prompt "
+            f"{self._batch[prompt]} at step {step}. Look for a division by zero or an overflow."
+        )
 
     def _share(self, index: int, layer: int, at: Pass, step: int) -> _Share | None:
         n, rows = len(self._batch), at.rows
@@ -154,6 +160,8 @@ class Intervention:
                     push = self._over_prompt(index, edited, at.prompt_mask, share, place, push)
                 if step < self._pushes.shape[1]:
                     self._pushes[share.ids, step] += push
+                elif len(broken := share.ids[~push.isfinite()]):  # no later look at the pushes
+                    raise self._non_finite(int(broken[0]), step)
         return edited.to(resid.device)
 
     def _over_prompt(
@@ -185,4 +193,5 @@ class Intervention:
             )
         change = new.to(state) - state
         edited[where] = (old + change).to(edited.dtype)
-        return (change.norm(dim=-1) / state.norm(dim=-1)).detach()
+        seen = visible(change, centred=frames.subspaces.centred)
+        return (seen.norm(dim=-1) / state.norm(dim=-1)).detach()

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pdsf_lens.arguments import SEED, Layers, as_list
 from pdsf_lens.experiments.anchors import ANCHORS, anchor_name
 from pdsf_lens.experiments.fitting import Fit
-from pdsf_lens.experiments.layers import Layers, as_list
 from pdsf_lens.geometry.cloud import Cloud
 from pdsf_lens.geometry.draws import generator
 from pdsf_lens.geometry.estimates import MIN_DRAWS, Controls, Estimate, points
@@ -79,7 +79,7 @@ def measure(
     layers: Layers,
     *,
     controls: bool = True,
-    seed: int = 42,
+    seed: int = SEED,
     draws: int = MIN_DRAWS,
 ) -> Measure:
     """One of `MEASURES`, or drift."""
@@ -102,7 +102,14 @@ def measure(
         return MEASURES[name](cloud if sample is None else cloud.subset(sample), drawn)
 
     frame = over_layers(fit, name, blocks, estimate)
-    provenance = fit.provenance(seed=seed, draws=draws if controls else 0)
+    provenance = fit.provenance(
+        seed=seed,
+        draws=draws if controls else 0,
+        measured_prompts=n if sample is None else len(sample),
+    )
+    known = frame.groupby("variant", sort=False)["value"].count()
+    if lacking := ", ".join(known.index[known == 0]):
+        note = f"{note} The prompts or groups are too few for: {lacking}.".strip()
     if name.endswith("spectrum"):
         return Spectrum(_along_axes(fit, frame), provenance, name, note)
     return Measure(frame, provenance, name, note)
@@ -117,15 +124,20 @@ def _along_axes(fit: Fit, frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(bin=bins, rank_D=d, rank_S=s)
 
 
+def _anchor_label(anchor: Any) -> str:
+    named = anchor is None or isinstance(anchor, str)
+    return anchor_name(anchor) if named else f"tokens {as_list(anchor)}"
+
+
 def compare_anchors(
     fit: Fit, anchors: Any, measures: Any, layers: Layers, **options: Any
 ) -> AnchorComparison:
     """Refit under each anchor, and lay its measures and bases beside the lens's own."""
     if anchors is None:
-        held = [*fit.residuals.anchors, "none"]
+        held = [*fit.residuals.held_anchors(), "none"]
         anchors = [name for name in (*ANCHORS, "given") if name in held]
     if not isinstance(anchors, Mapping):
-        anchors = {anchor_name(anchor): anchor for anchor in as_list(anchors)}
+        anchors = {_anchor_label(anchor): anchor for anchor in as_list(anchors)}
     if measures is None:
         cloud = fit.cloud(fit.layers[:1])
         measures = ["energy", "dimension", "angle"]
@@ -134,7 +146,7 @@ def compare_anchors(
     comparable = [name for name in MEASURES if not name.endswith("spectrum")]
     if unknown := [name for name in as_list(measures) if name not in comparable]:
         raise ValueError(f"Unknown measure {unknown[0]!r}. Choose from {', '.join(comparable)}.")
-    blocks, frames = fit.blocks(layers), []
+    blocks, frames, notes = fit.blocks(layers), [], {}
     for label, anchor in anchors.items():
         other = Fit.of(fit.residuals, fit.method, anchor, fit.ranks, fit.module)
         own, theirs = fit.subspaces(blocks).bases, other.subspaces(blocks).bases
@@ -142,6 +154,7 @@ def compare_anchors(
         found = {"basis angle": frame_of(points("observed", apart), blocks)}
         for name in as_list(measures):
             if other.anchor != "none" or name not in ("angle", "anchor share"):
-                found[name] = measure(other, name, blocks, **options).frame
+                result = measure(other, name, blocks, **options)
+                found[name], notes[name] = result.frame, result.note
         frames += [frame.assign(anchor=label, measure=name) for name, frame in found.items()]
-    return AnchorComparison(pd.concat(frames, ignore_index=True), fit.provenance(**options))
+    return AnchorComparison(pd.concat(frames, ignore_index=True), fit.provenance(**options), notes)

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pdsf_lens import storage
+from pdsf_lens.arguments import Layers, as_list, blocks_of
 from pdsf_lens.experiments import caches
 from pdsf_lens.experiments.anchors import (
     METHODS,
@@ -20,7 +21,6 @@ from pdsf_lens.experiments.anchors import (
     processed_error,
     standard_tokens,
 )
-from pdsf_lens.experiments.layers import Layers, as_list, blocks_of
 from pdsf_lens.geometry.pca import unit
 from pdsf_lens.geometry.subspaces import visible
 from pdsf_lens.models.base import Model
@@ -35,7 +35,7 @@ class Residuals:
 
     Args:
         states: `[layer, prompt, d_model]`, or `[prompt, d_model]` for one layer.
-        tokens: `[prompt]`, the anchors' ids.
+        tokens: `[prompt]`, the ids of the anchors, which are taken to be the model's predictions.
         directions: `[prompt, d_model]`, the anchors' directions, of any length.
         groups: a label for each prompt.
         layers: the block that each row of `states` comes from, in a model of `n_layers`.
@@ -72,7 +72,7 @@ class Residuals:
         if self.prompts is not None:
             self.prompts = PromptSet.of(self.prompts)
         if self.groups is not None:
-            self.groups = PromptSet(["-"] * len(self.groups), as_list(self.groups)).groups
+            self.groups = PromptSet(["-"] * len(labels := as_list(self.groups)), labels).groups
         elif self.prompts is not None:
             self.groups = self.prompts.groups
         if self.tokens is not None:
@@ -80,9 +80,15 @@ class Residuals:
         if self.directions is not None:
             self.directions = torch.as_tensor(self.directions).detach().to(states)
         self._check()
-        if not self.anchors and self.directions is not None:
-            both = dict.fromkeys(METHODS, unit(self.directions))
-            self.anchors = {"predicted": Anchor(self.tokens, both)}
+
+    def held_anchors(self) -> Mapping[str, Anchor]:
+        """The captured anchors by name; or, if `directions` are the user's own, only those."""
+        if (own := self.directions) is None:
+            return self.anchors
+        captured = (d for anchor in self.anchors.values() for d in anchor.directions.values())
+        if any(torch.equal(own, directions.to(own)) for directions in captured):
+            return self.anchors
+        return {"predicted": Anchor(self.tokens, dict.fromkeys(METHODS, unit(own)))}
 
     def _check(self) -> None:
         (count, n, d), layers = self.states.shape, list(self.layers)
@@ -143,7 +149,8 @@ class Residuals:
 
         TransformerLens pads a list of texts on the right, where position −1 is padding. So for a
         padded batch say where each prompt ends: by the `prompts` that were run, an attention
-        `mask`, or `positions`. `tokens` are the anchors, by default the model's predictions.
+        `mask`, or `positions`. `tokens` are the model's predictions, for a cache that lacks the
+        last block.
 
         >>> _, cache = model.run_with_cache(list(prompts.texts))
         >>> residuals = pdsf.Residuals.from_cache(cache, prompts=prompts)
@@ -152,21 +159,28 @@ class Residuals:
         """
         adapter = wrap(getattr(cache, "model", None) if model is None else model)
         texts = None if prompts is None else PromptSet.of(prompts)
-        layers, states = caches.last_states(cache, adapter, texts, mask, positions)
-        named = {}
-        if layers[-1] == adapter.n_layers - 1:
-            keys = texts.texts if texts else [str(i) for i in range(states.shape[1])]
-            with adapter.running():
+        with adapter.running():
+            layers, states, encoding = caches.last_states(cache, adapter, texts, mask, positions)
+            named = {}
+            if layers[-1] == adapter.n_layers - 1:
+                keys = texts.texts if texts else [str(i) for i in range(states.shape[1])]
                 named = standard_tokens(adapter, states[-1], keys)
         if tokens is not None:
-            named["predicted"] = given_tokens(adapter, tokens, states.shape[1])
+            given = given_tokens(adapter, tokens, states.shape[1])
+            if not torch.equal(named.setdefault("predicted", given), given):
+                raise ValueError(
+                    "These tokens are not the model's predictions. To anchor on them, leave them "
+                    "out here and call fit(model, residuals, anchor=tokens)."
+                )
         if not named:
             raise ValueError(
                 "The cache lacks the last block's resid_post, from which predictions are read. "
-                "Cache that too, or pass the anchors as tokens=."
+                "Cache that too, or pass the predictions as tokens=."
             )
         labels = {"layers": layers, "prompts": texts, "groups": groups}
-        return cls.of_model(adapter, states, named, source={"chat": False}, **labels)
+        return cls.of_model(
+            adapter, states, named, source=vars(encoding) if encoding else {}, **labels
+        )
 
     def at(self, layers: Layers) -> Residuals:
         """Only some of the layers."""
@@ -178,17 +192,20 @@ class Residuals:
 
     def anchored(self, name: str, method: str) -> Residuals:
         """The same states, with `tokens` and `directions` those of another anchor or method."""
+        held = self.held_anchors()
         if name == "none":
-            return replace(self, tokens=None, directions=None)
-        if name not in self.anchors:
+            return replace(self, tokens=None, directions=None, anchors=held)
+        if name not in held:
             raise ValueError(
-                f"These residuals hold no {name} anchor. Choose from {[*self.anchors, 'none']}, "
-                "or build them with directions=."
+                f"These residuals hold no {name} anchor. Choose from {[*held, 'none']}, or build "
+                "them with directions=."
             )
-        anchor = self.anchors[name]
+        anchor = held[name]
         if method not in anchor.directions:
-            raise processed_error(self.source["model"])
-        return replace(self, tokens=anchor.tokens, directions=anchor.directions[method])
+            raise processed_error(self.source.get("model", "the model"))
+        return replace(
+            self, tokens=anchor.tokens, directions=anchor.directions[method], anchors=held
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as tensors and plain values."""

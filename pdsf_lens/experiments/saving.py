@@ -13,14 +13,11 @@ from pdsf_lens.experiments.anchors import processed_error
 from pdsf_lens.experiments.fitting import Fit
 from pdsf_lens.experiments.residuals import Residuals
 from pdsf_lens.geometry.subspaces import visible
-from pdsf_lens.models.base import Model
-from pdsf_lens.models.capture import capture
+from pdsf_lens.models.base import Model, tolerance_of
+from pdsf_lens.models.capture import capture, rank_tokens
 from pdsf_lens.models.head import Head
 
-# How far the same weights may move a state or a direction, relative to its length, when they are
-# loaded another way: in float32 throughout, and when either side has lower precision.
-TOLERANCE = {"full": 2e-3, "half": 0.1}
-PROBES = 4
+PROBES = 8
 SAVED = ("method", "anchor", "ranks", "versions", "bases", "dynamic")
 
 
@@ -51,7 +48,7 @@ def check_model(fit: Fit) -> None:
             raise ValueError(
                 f"This lens was fitted on {residuals.source.get('model', 'other activations')}, "
                 f"and {model.name} is another model: {difference}. Pass the model that it was "
-                "fitted on, or fit a new lens."
+                f"fitted on{'' if model.fast else ', with the same hooks'}, or fit a new lens."
             )
 
 
@@ -63,8 +60,8 @@ def _difference(fit: Fit, model: Model) -> str | None:
         return f"its layers and width are {model.n_layers, model.d_model}, not {fitted}"
     if "model" not in source:  # the user's own tensors, of which no more is known
         return None
-    full = source["dtype"] == "float32" and model.dtype == torch.float32
-    tolerance, anchor = TOLERANCE["full" if full else "half"], residuals.anchors["predicted"]
+    tolerance = max(model.tolerance, tolerance_of(getattr(torch, source["dtype"])))
+    anchor = residuals.anchors["predicted"]
     assert anchor.tokens is not None
     if anchor.tokens.max() >= model.cfg.d_vocab:
         return "its vocabulary is smaller"
@@ -73,9 +70,15 @@ def _difference(fit: Fit, model: Model) -> str | None:
         return "its unembedding differs"
     if residuals.prompts is None or "prepend_bos" not in source:
         return None
-    states = capture(model, fit.encode(model, residuals.prompts[:PROBES]), fit.layers)[0]
+    if source.get("chat") and not model.tokenizer.chat_template:
+        return "it has no chat template"
+    states, final = capture(model, fit.encode(model, residuals.prompts[:PROBES]), fit.layers)
     new, old = (
         visible(s.cpu(), centred=model.layer_norm) for s in (states, residuals.states[:, :PROBES])
     )
     moved = ((new - old).norm(dim=-1) / old.norm(dim=-1)).mean(dim=-1).max()
-    return f"its activations differ by {moved:.1%}" if moved > tolerance else None
+    if moved > tolerance:
+        return f"its activations differ by {moved:.1%}"
+    # Only the predictions show blocks above the fitted ones. Near-ties may swap the top two.
+    kept = (rank_tokens(model, final)[:2].cpu() == anchor.tokens[:PROBES].cpu()).any(dim=0)
+    return "its predictions differ" if kept.float().mean() < 0.5 else None

@@ -12,10 +12,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from pdsf_lens.arguments import SEED, as_list
 from pdsf_lens.experiments.anchors import standard_tokens
 from pdsf_lens.experiments.fitting import Fit, stack_padded
 from pdsf_lens.geometry.frames import Frames
 from pdsf_lens.geometry.parts import Parts
+from pdsf_lens.geometry.pca import unit
 from pdsf_lens.geometry.subspaces import Subspaces, visible
 from pdsf_lens.geometry.temporal import dynamic_basis
 from pdsf_lens.models.batching import Indices, in_batches, plan, row_limit
@@ -46,7 +48,7 @@ def subspaces(fit: Fit, blocks: Sequence[int]) -> Subspaces:
 
 
 def split(
-    states: Float[Tensor, "*batch d_model"], bases: Subspaces, anchors: Tensor, seed: int = 42
+    states: Float[Tensor, "*batch d_model"], bases: Subspaces, anchors: Tensor, seed: int = SEED
 ) -> Parts:
     """The parts of captured states, on their own device."""
     state = visible(states, centred=bases.centred)
@@ -69,13 +71,15 @@ def anchors_of(
     assert given is not None
     if len(given.unique()) == 1:
         return directions_of(fit, head, given[:1].expand(len(texts)))
-    known = {text: index for index, text in enumerate(fitted.texts if fitted else ())}
-    if new := [text for text in texts if text not in known]:
+    known: dict[str, set[int]] = {}
+    for text, token in zip(fitted.texts if fitted else (), given.tolist(), strict=False):
+        known.setdefault(text, set()).add(token)
+    if unclear := [text for text in texts if len(known.get(text, ())) != 1]:
         raise ValueError(
-            f"This lens is anchored on tokens given per prompt, and has none for {new[0]!r}. Use "
-            "the fitted prompts, or lens.split(tensor, layer, tokens)."
+            f"This lens is anchored on tokens given per prompt, and has no single one for "
+            f"{unclear[0]!r}. Use the fitted prompts, or lens.split(tensor, layer, tokens)."
         )
-    return directions_of(fit, head, given[[known[text] for text in texts]])
+    return directions_of(fit, head, torch.tensor([min(known[text]) for text in texts]))
 
 
 def observe(
@@ -94,11 +98,21 @@ def split_tensor(
     fit: Fit, tensor: Float[Tensor, "*batch d_model"], block: int, tokens: Any
 ) -> Parts:
     """The parts of any tensor. `tokens` covers its leading axes, from the first on."""
-    d_model = fit.directions.shape[-1]
+    tensor, d_model = torch.as_tensor(tensor), fit.directions.shape[-1]
     if tensor.shape[-1:] != (d_model,):
         raise ValueError(f"Expected a tensor of shape [..., {d_model}]; got {list(tensor.shape)}.")
-    if fit.module is None:
-        anchors = _stored_directions(fit, torch.as_tensor(tokens))
+    if fit.anchor == "none":
+        anchors = torch.zeros(d_model)
+    elif tokens is None:
+        raise ValueError("Say which tokens the tensor is anchored on.")
+    elif (
+        isinstance(tokens, Tensor)
+        and tokens.is_floating_point()
+        and tokens.shape[-1:] == (d_model,)
+    ):
+        anchors = unit(visible(tokens, centred=fit.centred))
+    elif fit.module is None:
+        anchors = _stored_directions(fit, tokens)
     else:
         model = fit.model()
         anchors = directions_of(fit, Head(model), token_ids(model, tokens))
@@ -118,8 +132,10 @@ def split_tensor(
 
 def _stored_directions(fit: Fit, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:
     """Without a model, the only tokens with a known direction are the fit's own anchors."""
-    if fit.residuals.tokens is not None:
-        matches = tokens.to(fit.residuals.tokens)[..., None] == fit.residuals.tokens
+    if fit.residuals.tokens is not None and np.asarray(as_list(tokens)).dtype.kind == "i":
+        matches = (
+            torch.as_tensor(tokens).to(fit.residuals.tokens)[..., None] == fit.residuals.tokens
+        )
         if matches.any(dim=-1).all():
             return fit.directions[matches.int().argmax(dim=-1)]
     raise ValueError(

@@ -14,11 +14,10 @@ from torch import Tensor
 from pdsf_lens.experiments.conditions import arms_of
 from pdsf_lens.experiments.fitting import Fit
 from pdsf_lens.experiments.intervention import Intervention, Setting
-from pdsf_lens.experiments.layers import as_list
 from pdsf_lens.experiments.splitting import live_steps, split
 from pdsf_lens.experiments.trials import Batch, each_batch
 from pdsf_lens.geometry.pca import dot, length, unit
-from pdsf_lens.geometry.subspaces import check_bin
+from pdsf_lens.geometry.subspaces import named_bins
 from pdsf_lens.geometry.temporal import fit_decay
 from pdsf_lens.models.decode import decode
 from pdsf_lens.models.passes import Recorder
@@ -56,13 +55,7 @@ def track(
     seed: int,
 ) -> Tracking:
     """Generate, with the edit if there is one, and read the parts back at every step."""
-    block, steps, bins = (
-        fit.block(layer),
-        max_new_tokens,
-        list(dict.fromkeys([*as_list(bins), "F"])),
-    )
-    for bin in bins:
-        check_bin(bin)
+    block, steps, bins = fit.block(layer), max_new_tokens, named_bins([*named_bins(bins), "F"])
     if len(arms := [] if edit is None else arms_of(edit, [], [seed])) > 1:
         raise ValueError("Tracking follows one edit at a time.")
     with fit.running() as model:

@@ -14,9 +14,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from pdsf_lens.arguments import SEED
 from pdsf_lens.geometry.frames import Frames
 from pdsf_lens.geometry.parts import Parts
-from pdsf_lens.geometry.pca import Axes, dot, rounded_ratio, window
+from pdsf_lens.geometry.pca import NOISE, Axes, centre, dot, rounded_ratio, window
 from pdsf_lens.geometry.subspaces import RANK_BOUNDS, Subspaces
 from pdsf_lens.geometry.threads import lazy
 
@@ -87,7 +88,7 @@ class Cloud:
     @lazy
     def parts(self) -> Parts:
         """The states, split."""
-        return Parts(self.states, Frames(self.subspaces, self.anchors))
+        return Parts(self.states, Frames(self.subspaces, self.anchors, SEED))
 
     @lazy
     def unanchored(self) -> Cloud:
@@ -116,7 +117,8 @@ class Cloud:
         in_d, in_s = rest @ d, rest @ s
         both = torch.cat([d, s], dim=-1)
         remainder = rest.baddbmm(torch.cat([in_d, in_s], dim=-1), both.mT, alpha=-1)
-        varies = self.axes.rank > self.starts["F"]
+        # Where D and S hold all of the rows' variance, F is one vector and its cosines are noise.
+        varies = centre(remainder).norm(dim=(-2, -1)) > NOISE * rest.norm(dim=(-2, -1))
         return {"D": in_d, "S": in_s, "F": remainder.mul_(varies[:, None, None])}
 
     def subset(self, rows: Int[Tensor, "kept"]) -> Cloud:

@@ -6,6 +6,7 @@ every neighbour and cosine statistic. So intervals leave prompts out and fit aga
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from pdsf_lens.arguments import SEED, check_seed, whole_number
 from pdsf_lens.geometry.cloud import Cloud
 from pdsf_lens.geometry.draws import generator
 
@@ -43,11 +45,12 @@ class Estimate:
 class Controls:
     """How controls are drawn. Draws never depend on the layer, so `layers=` changes no value."""
 
-    seed: int = 42
+    seed: int = SEED
     draws: int = MIN_DRAWS
 
     def __post_init__(self) -> None:
-        if self.draws < MIN_DRAWS:
+        check_seed(self.seed)
+        if whole_number("draws", self.draws) < MIN_DRAWS:
             raise ValueError(f"A 95% band needs draws >= {MIN_DRAWS}; got {self.draws}.")
 
     def streams(self, label: str, count: int | None = None) -> Iterator[np.random.Generator]:
@@ -85,7 +88,10 @@ def spread(variant: str, tables: Iterable[Table]) -> Iterator[Estimate]:
 
 
 def observed(
-    statistic: Callable[[Cloud], Table], cloud: Cloud, controls: Controls | None
+    statistic: Callable[[Cloud], Table],
+    cloud: Cloud,
+    controls: Controls | None,
+    bounds: tuple[float, float] = (-math.inf, math.inf),
 ) -> Iterator[Estimate]:
     """The statistic and, with controls, its 95% interval from refits that each omit a tenth."""
     table = statistic(cloud)
@@ -100,7 +106,8 @@ def observed(
     for key, value in table.items():
         error = ((folds - 1) * refits[key].var(dim=0, correction=0)).sqrt()
         reach = float(stdtrit(folds - 1, 0.975)) * error
-        yield Estimate(key, "observed", value, value - reach, value + reach, "95% jackknife")
+        low, high = (value - reach).clamp(*bounds), (value + reach).clamp(*bounds)
+        yield Estimate(key, "observed", value, low, high, "95% jackknife")
 
 
 def halves(cloud: Cloud, rng: np.random.Generator) -> tuple[Int[Tensor, "a"], Int[Tensor, "b"]]:

@@ -123,7 +123,7 @@ class Frames:
 
     subspaces: Subspaces
     anchors: Float[Tensor, "*batch d_model"]
-    seed: int = 42
+    seed: int
     _frames: dict[Bin, Frame] = field(default_factory=dict)
     _escapes: dict[str, Tensor] = field(default_factory=dict)
 

@@ -145,6 +145,8 @@ def mean_principal_angle(
 ) -> Float[Tensor, "layer"]:
     """The mean angle in degrees between two padded orthonormal bases; missing if one is empty."""
     cosines = torch.linalg.svdvals(einsum(a.double(), b.double(), "l d j, l d k -> l j k"))
+    # Bases are stored in float32, whose rounding an arccosine would turn into a visible angle.
+    cosines = torch.where(cosines > 1 - 2 * torch.finfo(torch.float32).eps, 1, cosines)
     shared = torch.minimum(rank_of(a), rank_of(b))
     real = torch.arange(cosines.shape[-1], device=a.device) < shared[:, None]
-    return (cosines.clamp(max=1).acos().rad2deg() * real).sum(dim=-1) / shared
+    return (cosines.acos().rad2deg() * real).sum(dim=-1) / shared

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -131,3 +131,14 @@ class Subspaces:
                 "The basis has non-finite or linearly dependent columns. Drop the redundant ones."
             )
         return haar(columns)  # Gram-Schmidt: orthonormal columns come back as they are
+
+
+def named_bins(bins: str | Iterable[str]) -> list[str]:
+    """One bin or several, for a table that has to call each by a name."""
+    names = [bins] if isinstance(bins, str | Tensor) else list(bins)
+    if not names or not all(isinstance(name, str) and name in BINS for name in names):
+        raise ValueError(
+            f"Unknown bins {bins!r:.60}. Name some of {', '.join(BINS)}; for directions of your "
+            "own, use lens.split(...)[directions]."
+        )
+    return list(dict.fromkeys(names))

@@ -7,7 +7,7 @@ from einops import einsum, rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pdsf_lens.geometry.pca import Axes, rounded_ratio
+from pdsf_lens.geometry.pca import NOISE, Axes, rounded_ratio
 from pdsf_lens.geometry.subspaces import RANK_BOUNDS, Subspaces
 
 # Three steps after the first are the fewest that test a curve with two parameters.
@@ -47,4 +47,7 @@ def fit_decay(
     best = (depth.square() * power - 2 * depth * cross).nan_to_num(0).argmin(dim=-1)
     enough = live.sum(dim=-1) >= MIN_DECAY_STEPS
     static = 1 - depth.gather(-1, best[:, None])[:, 0]
-    return torch.where(enough, static, torch.nan), torch.where(enough, taus[best], torch.nan)
+    moves = static < 1 - NOISE  # a part that stays put has no time constant
+    return torch.where(enough, static, torch.nan), torch.where(
+        enough & moves, taus[best], torch.nan
+    )

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from pdsf_lens.arguments import Layer, Layers
 from pdsf_lens.edits import Edit, Freeze
 from pdsf_lens.experiments import divergence, effects, generation, splitting, tracking
 from pdsf_lens.experiments.conditions import Edits
 from pdsf_lens.experiments.fitting import Fit
-from pdsf_lens.experiments.layers import Layer, Layers
 from pdsf_lens.models.hooks import Hook
 from pdsf_lens.models.text import pad
 from pdsf_lens.prompts import Prompts, PromptSet

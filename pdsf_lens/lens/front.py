@@ -10,10 +10,10 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens.arguments import Layer, Layers
 from pdsf_lens.experiments import fitting, saving, splitting
 from pdsf_lens.experiments.anchors import anchor_name
 from pdsf_lens.experiments.fitting import Fit
-from pdsf_lens.experiments.layers import Layer, Layers
 from pdsf_lens.experiments.residuals import Residuals
 from pdsf_lens.geometry.parts import Parts
 from pdsf_lens.geometry.pca import fix_signs, rank_of
@@ -61,7 +61,8 @@ def fit(
     if prompts is None:
         raise TypeError("fit takes a model and prompts, or Residuals.")
     if isinstance(prompts, Residuals):
-        found = Fit.of(prompts.at(layers), method, anchor, ranks, model)
+        given = prompts if model is None else fitting.for_model(prompts, model, chat, prepend_bos)
+        found = Fit.of(given.at(layers), method, anchor, ranks, model)
         if model is not None:
             saving.check_model(found)
         return Lens(found)
@@ -154,6 +155,7 @@ class Lens(Geometry, Behaviour):
         """The parts of any `[..., d_model]` tensor, anchored on `tokens`.
 
         `tokens` is one id or string for the whole tensor, one per row, or one per row and position.
+        Directions, as a float tensor `[..., d_model]`, can stand in for ids.
 
         >>> logits, cache = model.run_with_cache("The capital of France is")
         >>> parts = lens.split(cache["resid_post", 1], 1, logits.argmax(dim=-1))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, cast
 
+from pdsf_lens.arguments import Layer, Layers
 from pdsf_lens.experiments import inside, measuring
 from pdsf_lens.experiments.fitting import Fit
-from pdsf_lens.experiments.layers import Layer, Layers
 from pdsf_lens.prompts import Prompts
 from pdsf_lens.results.inside import Extremes, Projection, Readout, Trace
 from pdsf_lens.results.measures import AnchorComparison, Measure, Spectrum

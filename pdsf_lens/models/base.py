@@ -27,6 +27,11 @@ Entry = tuple[int, Resid]
 _VERDICTS: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
+def tolerance_of(dtype: torch.dtype) -> float:
+    """How far rounding may move a state, relative to its norm, when the same weights run anew."""
+    return 2e-3 if dtype.itemsize >= 4 else 0.1
+
+
 class Model(ABC):
     """A decoder-only TransformerLens model.
 
@@ -34,6 +39,9 @@ class Model(ABC):
     not, because the user has hooks on it or its cache is unusual, every row takes the passes that
     the model's own `generate` would make.
     """
+
+    embed_hook: str
+    """The hook point that sees what `module.embed` returns."""
 
     def __init__(self, module: Any) -> None:
         self.module, self.cfg, self.tokenizer = module, module.cfg, module.tokenizer
@@ -45,7 +53,7 @@ class Model(ABC):
         self.n_layers, self.d_model = len(module.blocks), int(self.cfg.d_model)
         self.layer_norm = str(self.cfg.normalization_type).startswith("LN")
         weight = next(module.embed.parameters())
-        self.dtype = weight.dtype
+        self.dtype, self.tolerance = weight.dtype, tolerance_of(weight.dtype)
         self.device = torch.device(self.cfg.device) if weight.is_meta else weight.device
         self.fast = False
 

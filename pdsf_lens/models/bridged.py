@@ -23,6 +23,7 @@ from pdsf_lens.models.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.lean import BLOCKS, lean, supports_sdpa
 from pdsf_lens.models.linear import FastMatmuls
 from pdsf_lens.models.modules import replica
+from pdsf_lens.models.revisions import commit_of
 
 
 class _CacheLayer(DynamicLayer):
@@ -87,6 +88,8 @@ class _Gate(nn.Module):
 class Bridged(Model):
     """Runs a `TransformerBridge` through the Transformers model inside it."""
 
+    embed_hook = "embed.hook_out"
+
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.inner = module.original_model
@@ -107,7 +110,7 @@ class Bridged(Model):
 
     @property
     def revision(self) -> str | None:
-        return getattr(self.inner.config, "_commit_hash", None)
+        return commit_of(self.module, self.inner.config.name_or_path)
 
     @property
     def roots(self) -> list[nn.Module]:
@@ -120,10 +123,9 @@ class Bridged(Model):
 
     @cached_property
     def logit_scale(self) -> float:
-        return 1 / (getattr(self._config, "logits_scaling", None) or 1) * self._unfolded_scale()
-
-    def _unfolded_scale(self) -> float:
-        return 1.0 if self.processed else getattr(self._config, "logit_scale", None) or 1.0
+        # Processing folds Cohere's factor into the unembedding, and leaves Granite's divisor.
+        factor = None if self.processed else getattr(self._config, "logit_scale", None)
+        return (factor or 1) / (getattr(self._config, "logits_scaling", None) or 1)
 
     def listed_stop_tokens(self) -> list[int | list[int] | None]:
         configs = self._config, self.inner.generation_config

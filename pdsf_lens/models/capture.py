@@ -33,7 +33,9 @@ def capture(
     firsts = sorted(distinct.values())
     reader = Reader(model, ids)
     kept = [*layers, model.n_layers - 1]
-    states = torch.empty(len(kept), len(ids), model.d_model, device=model.device)
+    states = torch.empty(
+        len(kept), len(ids), model.d_model, dtype=torch.float32, device=model.device
+    )
 
     def limit(length: int) -> int:
         return min(row_limit(model, length), max(1, pass_tokens(model) // (length - reader.shared)))

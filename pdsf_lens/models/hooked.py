@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from pdsf_lens.models.base import Entry, Model, Resid, Taps
 from pdsf_lens.models.cache import Cache, KeyValues
 from pdsf_lens.models.linear import FastMatmuls, linear
+from pdsf_lens.models.revisions import commit_of
 
 # Centring leaves a mean of rounding error, far below that of any trained matrix.
 CENTRED = 1e-4
@@ -32,6 +33,8 @@ def _cache_entry(cache: KeyValues, layer: int) -> SimpleNamespace:
 class Hooked(Model):
     """Runs a `HookedTransformer` block by block."""
 
+    embed_hook = "hook_embed"
+
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         if self.cfg.attention_dir != "causal":
@@ -49,7 +52,9 @@ class Hooked(Model):
     @property
     def revision(self) -> str | None:
         checkpoint = self.cfg.checkpoint_value
-        return None if checkpoint is None else f"checkpoint {checkpoint}"
+        if checkpoint is not None:
+            return f"checkpoint {checkpoint}"
+        return commit_of(self.module, self.cfg.tokenizer_name)
 
     def listed_stop_tokens(self) -> list[int | list[int] | None]:
         if not self.cfg.tokenizer_name:

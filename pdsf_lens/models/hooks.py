@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -57,9 +57,10 @@ class Hooks:
 
     def as_list(self) -> list[Hook]:
         """Names and functions, as `fwd_hooks=` takes them."""
-        hooks: list[Hook] = [("hook_embed", self._see_embeddings)]
+        hooks: list[Hook] = [(self.model.embed_hook, self._see_embeddings)]
         if self.tokens.shape[1] == 1:  # then only the keys tell a prompt pass from a later one
-            hooks.append(("blocks.0.attn.hook_pattern", self._see_keys))
+            patterns = (f"blocks.{i}.attn.hook_pattern" for i in range(self._layers[0] + 1))
+            hooks.append((self._first_present(patterns), self._see_keys))
         hooks += [(f"blocks.{i}.hook_resid_post", partial(self._edit, i)) for i in self._layers]
         return [(name, self._guarded(function)) for name, function in hooks]
 
@@ -70,7 +71,8 @@ class Hooks:
             points = self.model.module.hook_dict
             for name, function in self.as_list():
                 forward = partial(lambda f, point, inputs, output: f(output, hook=point), function)
-                stack.enter_context(points[name].register_forward_hook(forward))
+                first = name == self.model.embed_hook  # before any hook that changes embeddings
+                stack.enter_context(points[name].register_forward_hook(forward, prepend=first))
             yield
 
     def _guarded(self, function: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
@@ -86,6 +88,15 @@ class Hooks:
                 self._busy = False
 
         return pdsf_hook
+
+    def _first_present(self, names: Iterable[str]) -> str:
+        for name in names:
+            if name in self.model.module.hook_dict:
+                return name
+        raise ValueError(
+            "With one-token prompts, hooks need attention at or below the edited layer to count "
+            "steps. Use a longer prompt, or lens.generate."
+        )
 
     def _see_keys(self, pattern: Tensor) -> None:
         self._keys = pattern.shape[-1]
@@ -107,10 +118,11 @@ class Hooks:
         return resid.take_along_dim(columns.to(resid.device)[..., None], dim=1)
 
     def _other_prompts(self, resid: Resid) -> ValueError:
+        shapes = list(self.tokens.shape), list(resid.shape[:2])
+        sizes = "" if shapes[0] == shapes[1] else ", of shape {}, not {}".format(*shapes)
         return ValueError(
-            f"These hooks were made for other tokens, of shape {list(self.tokens.shape)}, than the "
-            f"model is running on, {list(resid.shape[:2])}. Pass it the inputs that lens.hooks "
-            "yields, or lens.inputs(prompts)."
+            f"These hooks were made for other tokens{sizes}. Run the model on the inputs that "
+            "lens.hooks yields, or on lens.inputs(prompts)."
         )
 
     def _count(self, resid: Resid) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
 from pdsf_lens.models.base import Model
+from pdsf_lens.models.revisions import REQUESTED
 
 
 def load(
@@ -31,11 +33,26 @@ def load(
         raise ValueError(f"Unknown dtype {dtype!r}. Choose float32, bfloat16 or float16.")
     if device is None and not {"device_map", "n_devices"} & options.keys():
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    name = os.fspath(name)
+    name = os.path.expanduser(name)
+    if (name.startswith((".", os.sep)) or name.count("/") > 1) and not os.path.isdir(name):
+        raise FileNotFoundError(
+            f"There is no folder {name}. Give a model's folder or its Hub name."
+        )
+    if "offload_folder" in options and version("transformer-lens").startswith("3."):
+        raise ValueError(
+            'Offloading to disk needs TransformerLens 4: install "transformer-lens>=4".'
+        )
+    model = _loader(hooked)(name, device=device, dtype=precision, **options).eval()
+    if not {"checkpoint_index", "checkpoint_value"} & options.keys():
+        REQUESTED[model] = options.get("revision") or "main"
+    return model
+
+
+def _loader(hooked: bool) -> Any:
     if not hooked:
         from transformer_lens.model_bridge import TransformerBridge
 
-        return TransformerBridge.boot_transformers(name, device=device, dtype=precision, **options)
+        return TransformerBridge.boot_transformers
     try:
         from transformer_lens import HookedTransformer
     except ImportError as error:
@@ -43,8 +60,7 @@ def load(
             "TransformerLens 4 has no HookedTransformer. Leave out hooked=True, or install "
             '"transformer-lens<4".'
         ) from error
-    boot = HookedTransformer.from_pretrained_no_processing
-    return boot(name, device=device, dtype=precision, **options).eval()
+    return HookedTransformer.from_pretrained_no_processing
 
 
 def wrap(model: Any) -> Model:

@@ -13,6 +13,10 @@ from .text import Text
 _BLANK_TAIL = 24  # Whitespace characters at the end: more than any real indentation.
 _STUCK_WORD = re.compile(r"([^\W\d_]\w{0,11}?)\1{7,}")
 _SENTENCE_END = re.compile(r"[.!?\n]+")
+# A word, an ending or a mark said twice in a row: "the the", "TheThe", "I'm'm", ",,".
+_DOUBLED = re.compile(
+    r"\b([^\W\d_]+) \1\b|\b([A-Z][a-z]+)\2\b|('[a-z]{1,2})\3|,,|(?<=\w)\.\.(?![./\w])"
+)
 # A repeat counts from this many words. A syllable is about two thirds of a word.
 _PHRASE, _SYLLABIC_PHRASE = 5, 8
 # Added to a text's length, so that one echoed phrase does not make a short text a loop.
@@ -21,7 +25,7 @@ _LENGTH_PRIOR = 6
 
 def score(text: Text) -> float:
     """1 for an empty text, garbage or a tight loop; otherwise the share that restates itself."""
-    broken = _empty(text) or _garbled(text) or _word_salad(text) or _tight_loop(text)
+    broken = any(test(text) for test in (_empty, _garbled, _word_salad, _stutter, _tight_loop))
     return 1.0 if broken else _repetition(text)
 
 
@@ -86,6 +90,12 @@ def _word_salad(text: Text) -> bool:
     if len(pieces) >= max(8, len(text.words) / 3) and not LIST_ITEM.search(text.raw):
         return distinct <= 0.55 * len(spelled)
     return distinct <= min(0.25 * len(spelled), 12) and len(spelled) > len(text.words) / 2
+
+
+def _stutter(text: Text) -> bool:
+    """Whether prose keeps saying a piece twice: three times, and once in every eight words."""
+    doubled = sum(1 for _ in _DOUBLED.finditer(text.prose))
+    return not text.is_code and doubled >= max(3, len(text.words) / 8)
 
 
 def _without_rules(tokens: Sequence[str]) -> list[str]:

@@ -49,7 +49,7 @@ def curves(
             line = {**lines[condition], "shape": shape}
             add_curve(figure, curve, x, name, line, col=col, legend=col == 1, **trace)
     if frame[x].dtype.kind == "i":
-        figure.update_xaxes(**whole_ticks(frame[x], 10 // len(parts)))
+        figure.update_xaxes(**whole_ticks(frame[x], max(4, 10 // len(parts))))
     return figure.update_layout(showlegend=True, legend_tracegroupgap=2)
 
 
@@ -68,6 +68,7 @@ def depth_map(summary: pd.DataFrame, value: str, label: str) -> go.Figure:
             x=layers if numeric else [str(layer) for layer in layers],
             y=[plain(condition) for condition in conditions],
             zmin=0,
+            zmax=1 if column in ("immediate", "changed") else summary[column].max(),
             colorscale=scale,
             reversescale=column == "steps_unchanged",
             xgap=1,

@@ -75,6 +75,7 @@ def token_map(frame: pd.DataFrame) -> go.Figure:
             hovertemplate="%{text}<br>layer %{y}: %{z:.3f}<extra></extra>",
             colorscale=["#ffffff", BIN_COLOURS[bin]],
             zmin=0,
+            zmax=grid.max(axis=None),
             colorbar={"y": (low + high) / 2, "len": high - low, "thickness": 12, "ypad": 4},
             colorbar_title={"text": f"share in {bin}", "side": "right"},
             row=row,

@@ -25,7 +25,7 @@ BIN_COLOURS = {
     "random": "#777777",
     "state": "#332288",
 }
-OTHER_COLOURS = ("#332288", "#882255", "#44AA99", "#000000", "#AA4499", "#DDCC77")
+OTHER_COLOURS = ("#332288", "#882255", "#44AA99", "#661100", "#AA4499", "#DDCC77")
 GROUP_COLOURS = qualitative.Safe
 CONTROL = "#555555"
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")

@@ -12,6 +12,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from pdsf_lens import storage
+from pdsf_lens.arguments import Layer, block_of
 from pdsf_lens.plots import pages
 
 
@@ -67,6 +68,12 @@ class Result(ABC):
         """Export the frame. Text that a spreadsheet would run or convert gets a leading `'`."""
         return storage.export_csv(self.frame, path)
 
+    def _block(self, layer: Layer | None) -> int:
+        """The block that `layer` means; by default the frame's nearest to 70% depth."""
+        block = block_of(0.7 if layer is None else layer, self.provenance["n_layers"])
+        held = pick(self.frame, "layer", None if layer is None else block)["layer"].unique()
+        return int(held[abs(held - block).argmin()])
+
     def _repr_html_(self) -> str:
         return pages.table(self.title, self.summary(), self.reading)
 
@@ -99,9 +106,3 @@ def layer_table(frame: pd.DataFrame, rows: Sequence[str]) -> pd.DataFrame:
     """`value` with a column per layer, and rows in the order in which their labels first appear."""
     ordered = frame.assign(**{c: pd.Categorical(frame[c], frame[c].unique()) for c in rows})
     return ordered.pivot(index=list(rows), columns="layer", values="value")
-
-
-def default_layer(frame: pd.DataFrame, layer: int | None) -> int:
-    """The given block, or the one at 70% of those in the frame."""
-    layers = sorted(pick(frame, "layer", layer)["layer"].unique())
-    return int(layers[max(1, 7 * len(layers) // 10) - 1])

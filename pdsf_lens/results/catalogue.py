@@ -15,15 +15,16 @@ class Entry:
     estimators: tuple[str, ...] = ()
     variants: tuple[str, ...] = ()
     share_y: bool = True
+    span: int = 1  # how many principal axes each value covers
 
 
 CATALOGUE = {
     "energy": Entry(
         "Energy by bin",
         "share of the state's energy",
-        "Observed is each part's share of ‖h‖², and variance its share of what differs between "
-        "prompts; a bin holds more than its width explains where they exceed the null, a random "
-        "subspace of the same rank.",
+        "Observed is each part's share of ‖h‖², and variance its share of the four parts' "
+        "variances across prompts; a bin holds more than its width explains where they exceed the "
+        "null, a random subspace of the same rank.",
     ),
     "concentration": Entry(
         "Energy in the five largest coordinates",
@@ -73,8 +74,8 @@ CATALOGUE = {
         share_y=False,
     ),
     "complexity": Entry(
-        "Folding of each bin",
-        "neighbour / pair distance (lower: more folded)",
+        "Folding of each bin (lower is more folded)",
+        "near / all-pair distance",
         "A bin is more folded than its rank and spectrum explain where it lies below the Gaussian "
         "null, and owes that to the anchor only where it differs from no anchor.",
         variants=("observed", "null", "no anchor", "shifted PCA"),
@@ -92,6 +93,7 @@ CATALOGUE = {
         "Cohen's d in windows of 8 axes",
         "Where the curve follows the surrogate, its fall and its change of sign come from group "
         "means and covariance alone.",
+        span=8,
     ),
     "drift": Entry(
         "Turn of each bin from the layer below",
@@ -102,9 +104,9 @@ CATALOGUE = {
     "contributions": Entry(
         "What each part adds to the logit",
         "logits",
-        "Under the exact method only P can move the predicted logit, by construction, so the other "
-        "bins act on the lead over the runner-up; the random bin shows what 12 arbitrary "
-        "directions add.",
+        "Anchored on the prediction, the exact method leaves the predicted logit to P by "
+        "construction, so other bins act on its lead over the runner-up; the random bin shows "
+        "what 12 arbitrary directions add, and the model's constant biases belong to no bin.",
         estimators=("lead over the runner-up",),
     ),
     "basis angle": Entry(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens.arguments import as_list, block_of
 from pdsf_lens.plots import behaviour, pages
 from pdsf_lens.results import statistics
 from pdsf_lens.results.base import Result, pick
@@ -38,8 +40,8 @@ class Comparison(Result):
     title = "When each edit first changes the output"
     reading = (
         "Immediate is the share of all outputs that change at the first token, and steps unchanged "
-        "the area under the survival curve; compare conditions only at a similar push, as the "
-        "matched ones allow."
+        "the mean number of tokens before a change or the end, while the paper's two figures count "
+        "changed outputs only; compare conditions only at a similar push."
     )
 
     @property
@@ -54,7 +56,7 @@ class Comparison(Result):
         return statistics.survival(rows, self.provenance["max_new_tokens"])
 
     def survival(self) -> pd.DataFrame:
-        """The share of all outputs unchanged after each `step`, by Kaplan–Meier, with intervals."""
+        """The share of all outputs unchanged after each `step`, with 95% intervals."""
         curves = []
         for labels, rows in self._cells():
             value, low, high = statistics.interval(self._survival(rows))
@@ -73,53 +75,49 @@ class Comparison(Result):
         for labels, rows in self._cells():
             first = rows["first_divergence"].astype(float)
             immediate, count = (first == 0).mean(), rows["prompt"].nunique()
-            values = {
-                "immediate": (immediate, *statistics.wilson(immediate, count)),
-                "steps_unchanged": statistics.interval(self._survival(rows).sum(axis=1)),
-            }
+            lasted = statistics.resampled_mean(statistics.steps_unchanged(rows))
             summaries.append(
                 {**labels, "prompts": count, "push": rows["push"].mean()}
-                | {
-                    name + end: float(value)
-                    for name, triple in values.items()
-                    for end, value in zip(("", "_low", "_high"), triple, strict=True)
-                }
+                | _columns("immediate", (immediate, *statistics.wilson(immediate, count)))
+                | _columns("steps_unchanged", statistics.interval(lasted))
                 | {"changed": first.notna().mean()}
                 | {"paper_immediate": (first.dropna() == 0).mean(), "paper_mean": first.mean()}
             )
         return pd.DataFrame(summaries)
 
-    def compare(self, a: str, b: str) -> pd.DataFrame:
-        """Condition `a` minus condition `b` on the same prompts, by layer.
+    def compare(self, a: str, b: str | Sequence[str]) -> pd.DataFrame:
+        """Condition `a` minus condition `b`, or each of several, on the same prompts, by layer.
 
         Intervals resample prompts. `p_value` is a sign test of which one changes a prompt first.
         """
-        keys, found = self._keys[1:], []
-        for values, rows in pick(self.frame, "condition", [a, b]).groupby(keys, sort=False):
-            sides = [rows[rows["condition"] == name] for name in (a, b)]
-            if any(side.empty for side in sides):
-                continue
-            gap = self._survival(sides[0]) - self._survival(sides[1])
-            lasted = [
-                (side["steps_observed"] - side["first_divergence"].notna())
-                .groupby(side["prompt"])
-                .mean()
-                for side in sides
+        keys, found, others = self._keys[1:], [], as_list(b)
+        for values, rows in pick(self.frame, "condition", [a, *others]).groupby(keys, sort=False):
+            sides = dict(iter(rows.groupby("condition")))
+            labels = dict(zip(keys, values, strict=True))
+            found += [
+                {"condition": a, "minus": other} | labels | self._gap(sides[a], sides[other])
+                for other in others
+                if {a, other} <= sides.keys()
             ]
-            row = dict(zip(keys, values, strict=True))
-            row["push"] = sides[0]["push"].mean() - sides[1]["push"].mean()
-            for name, draws in (("immediate", -gap[:, 0]), ("steps_unchanged", gap.sum(axis=1))):
-                names = name, f"{name}_low", f"{name}_high"
-                row |= dict(zip(names, map(float, statistics.interval(draws)), strict=True))
-            found.append(
-                row | {"p_value": statistics.sign_test((lasted[0] - lasted[1]).to_numpy())}
-            )
         return pd.DataFrame(found)
+
+    def _gap(self, a: pd.DataFrame, b: pd.DataFrame) -> dict[str, float]:
+        longer = statistics.steps_unchanged(a) - statistics.steps_unchanged(b)
+        sooner = self._survival(b)[:, 0] - self._survival(a)[:, 0]
+        return (
+            {"push": a["push"].mean() - b["push"].mean()}
+            | _columns("immediate", statistics.interval(sooner))
+            | _columns("steps_unchanged", statistics.interval(statistics.resampled_mean(longer)))
+            | {"p_value": statistics.sign_test(longer)}
+        )
 
     def _labelled(self, frame: pd.DataFrame, layer: Any, but: str = "") -> pd.DataFrame:
         """One layer's rows, if given, with whatever else varies written into the condition."""
         if self.frame.empty:
             raise ValueError("This run has a baseline and no edit, so there is nothing to draw.")
+        if isinstance(layer, Real):  # and not a label of layers edited together, such as "3+7"
+            layer = block_of(layer, self.provenance["n_layers"])  # type: ignore[arg-type]
+            layer = layer if frame["layer"].dtype.kind == "i" else str(layer)
         frame = pick(frame, "layer", layer)
         for key in self._keys[1:]:
             if key != but and frame[key].nunique() > 1:
@@ -227,3 +225,8 @@ def _axis_title(value: str) -> str:
     if value not in VALUES:
         raise ValueError(f"Unknown value {value!r}. Choose from {', '.join(VALUES)}.")
     return VALUES[value]
+
+
+def _columns(name: str, estimate: Sequence[Any]) -> dict[str, float]:
+    """A value and its interval, as three columns."""
+    return dict(zip((name, f"{name}_low", f"{name}_high"), map(float, estimate), strict=True))

@@ -31,7 +31,7 @@ class Effects(Result):
     title = "Effect on the next token"
     reading = (
         "KL(clean‖edited) is in nats, and the final angle is how far the state still is from the "
-        "clean one at the top, in degrees; compare conditions only at a similar push."
+        "clean one at the last fitted layer, in degrees; compare conditions only at a similar push."
     )
 
     def summary(self) -> pd.DataFrame:
@@ -95,9 +95,12 @@ class Tracking(Result):
         return named.assign(prompts=values.count())
 
     def plot(self) -> go.Figure:
-        """Each part's cosine with its first step, beside other prompts' and F's fitted decay."""
+        """Each part's cosine with its first step, beside other prompts' and F's fitted decay.
+
+        P is left out: it is a fixed line, so its cosine is ±1.
+        """
         own, others = (
-            statistics.mean_curves(self.frame, ["bin"], "step", column)
+            statistics.mean_curves(self.frame[self.frame["bin"] != "P"], ["bin"], "step", column)
             for column in ("cosine", "other_cosine")
         )
         steps, fits = np.arange(self.frame["step"].max() + 1), self.decay.dropna()

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import pandas as pd
 import plotly.graph_objects as go
 
+from pdsf_lens.arguments import Layer
 from pdsf_lens.plots import inside
-from pdsf_lens.results.base import Result, default_layer, layer_table, pick, some_layers
+from pdsf_lens.results.base import Result, layer_table, pick, some_layers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,9 +81,9 @@ class Projection(Result):
         )
         return layer_table((squares.mean() ** 0.5).reset_index(name="value"), ["bin"])
 
-    def plot(self, *, layer: int | None = None) -> go.Figure:
-        """Prompts coloured by group, with a slider that starts at the block `layer`."""
-        return inside.prompts_in_bins(self.frame, default_layer(self.frame, layer))
+    def plot(self, *, layer: Layer | None = None) -> go.Figure:
+        """Prompts coloured by group, with a slider that starts at `layer`."""
+        return inside.prompts_in_bins(self.frame, self._block(layer))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import pandas as pd
 import plotly.graph_objects as go
 
+from pdsf_lens.arguments import Layer
 from pdsf_lens.plots import geometry
-from pdsf_lens.results.base import Result, default_layer, layer_table, pick, some_layers
+from pdsf_lens.results.base import Result, layer_table, pick, some_layers
 from pdsf_lens.results.catalogue import CATALOGUE
 
 Names = str | Sequence[str] | None
@@ -20,6 +21,10 @@ def _narrow(frame: pd.DataFrame, column: str, wanted: Names, usual: Sequence[str
     if wanted is None:
         return frame[frame[column].isin(usual)] if usual else frame
     return frame if wanted == "all" else pick(frame, column, wanted)
+
+
+def _noted(figure: go.Figure, note: str) -> go.Figure:
+    return figure.update_layout(title_subtitle_text=note) if note else figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,13 +68,14 @@ class Measure(Result):
         one_bin = frame["bin"].nunique() == 1 and len(estimators) > 0
         if len(estimators) > 1 and not one_bin:
             raise ValueError(f"Draw one estimator at a time. Choose from {list(estimators)}.")
-        return geometry.by_layer(
+        figure = geometry.by_layer(
             frame,
-            title=f"{entry.title}. {self.note}" if self.note else entry.title,
+            title=entry.title,
             axis=estimators[0] if len(estimators) == 1 and not one_bin else entry.axis,
             facet="estimator" if one_bin else "bin",
             share_y=entry.share_y,
         )
+        return _noted(figure, self.note)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,14 +91,14 @@ class Spectrum(Measure):
         means = some_layers(self.frame).groupby(keys, sort=False, as_index=False)["value"].mean()
         return layer_table(means, keys[1:])
 
-    def plot(self, *, layer: int | None = None) -> go.Figure:  # type: ignore[override]
-        """The curve with the cuts marked, and a slider that starts at the block `layer`."""
-        axes, entry = self.frame["axis"], CATALOGUE[self.name]
-        span = int(axes[axes > 0].min()) if axes.any() else 1
-        shown = default_layer(self.frame, layer)
-        return geometry.along_axes(
-            self.frame, title=entry.title, axis=entry.axis, shown=shown, span=span
+    def plot(self, *, layer: Layer | None = None) -> go.Figure:  # type: ignore[override]
+        """The curve with the cuts marked, and a slider that starts at `layer`."""
+        entry = CATALOGUE[self.name]
+        shown = self._block(layer)
+        figure = geometry.along_axes(
+            self.frame, title=entry.title, axis=entry.axis, shown=shown, span=entry.span
         )
+        return _noted(figure, self.note)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,11 +108,20 @@ class AnchorComparison(Result):
     >>> figure = lens.compare_anchors(["predicted", "none"]).plot("basis angle")
     """
 
+    notes: dict[str, str]
+
     title = "Measures under other anchors, averaged over layers"
-    reading = (
-        "A pattern belongs to the prediction only where the predicted column differs from the "
-        "others; the basis angle is how far each bin turns, in degrees, from the lens's own."
-    )
+
+    @property
+    def reading(self) -> str:
+        notes = "".join(
+            f" {name.capitalize()}: {note}" for name, note in self.notes.items() if note
+        )
+        return (
+            "A pattern belongs to the prediction only where the predicted column differs from the "
+            "others; the basis angle is how far each bin turns, in degrees, from the lens's."
+            + notes
+        )
 
     def _observed(self, measure: str) -> pd.DataFrame:
         frame = pick(pick(self.frame, "measure", measure), "variant", "observed")
@@ -117,11 +132,13 @@ class AnchorComparison(Result):
     def summary(self) -> pd.DataFrame:
         """Each measure's mean over layers, with a column per anchor."""
         frame = pd.concat(map(self._observed, self.frame["measure"].unique()))
-        return frame.pivot_table("value", ["measure", "bin"], "anchor", sort=False)
+        table = frame.pivot_table("value", ["measure", "bin"], "anchor", sort=False)
+        return table.reindex(pd.MultiIndex.from_frame(frame[["measure", "bin"]].drop_duplicates()))
 
     def plot(self, measure: str | None = None) -> go.Figure:
         """One measure against depth, with a curve per anchor: complexity, if it was measured."""
         held = self.frame["measure"].unique()
         measure = measure or ("complexity" if "complexity" in held else held[-1])
         frame, entry = self._observed(measure), CATALOGUE[measure]
-        return geometry.by_anchor(frame, title=f"{entry.title}, by anchor", axis=entry.axis)
+        figure = geometry.by_anchor(frame, title=f"{entry.title}, by anchor", axis=entry.axis)
+        return _noted(figure, self.notes.get(measure, ""))

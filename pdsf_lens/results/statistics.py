@@ -31,21 +31,25 @@ def interval(draws: Array) -> tuple[Array, Array, Array]:
 
 
 def survival(rows: pd.DataFrame, steps: int) -> Array:
-    """Kaplan–Meier, `[1 + resample, step]`: the share of outputs still unchanged after each step.
+    """`[1 + resample, step]`: the share of all outputs that are still unchanged after each step.
 
-    An output that never changed counts for as long as it was observed.
+    An output that reached its stop token unchanged is not censored: it is known never to change.
     """
-    prompt, labels = pd.factorize(rows["prompt"], sort=True)
-    last, changed = (
-        rows["steps_observed"].to_numpy() - 1,
-        rows["first_divergence"].notna().to_numpy(),
+    unchanged = pd.DataFrame(
+        ~(rows[["first_divergence"]].to_numpy(float, na_value=np.nan) <= np.arange(steps))
     )
-    events, leaving = np.zeros((2, len(labels), steps))
-    np.add.at(events, (prompt, last), changed)
-    np.add.at(leaving, (prompt, last), 1)
-    at_risk = leaving[:, ::-1].cumsum(axis=1)[:, ::-1]
-    resampled = weights(len(labels))
-    return np.cumprod(1 - (resampled @ events) / np.maximum(resampled @ at_risk, 1), axis=1)
+    return resampled_mean(unchanged.groupby(rows["prompt"].to_numpy()).mean().to_numpy(float))
+
+
+def steps_unchanged(rows: pd.DataFrame) -> Array:
+    """By prompt, how many tokens match the baseline before the first change or the end."""
+    matching = rows["steps_observed"] - rows["first_divergence"].notna()
+    return matching.groupby(rows["prompt"]).mean().to_numpy(float)
+
+
+def resampled_mean(by_prompt: Array) -> Array:
+    """The mean over the first axis: as observed, and then in each resample."""
+    return weights(len(by_prompt)) @ by_prompt / len(by_prompt)
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:

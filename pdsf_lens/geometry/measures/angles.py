@@ -58,7 +58,7 @@ def angle(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
         anchors = unit(visible(drawn, centred=cloud.centred))[which]
         return _angles(_random_like(cloud.pooled, rng, centred=cloud.centred), anchors, main)
 
-    yield from observed(measure, cloud, controls)
+    yield from observed(measure, cloud, controls, bounds=(0, 90))
     if controls is not None:
         main = cloud.plain_axes.basis(rank)
         yield from band("null", map(by_chance, controls.streams("subspace")))

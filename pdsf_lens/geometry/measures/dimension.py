@@ -68,7 +68,7 @@ def _uncorrelated(cloud: Cloud, controls: Controls) -> Iterator[Float[Tensor, "l
 
 def dimension(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     """The effective dimension of X, Y and Z, under the names D, S and F."""
-    yield from observed(_widths, cloud, controls)
+    yield from observed(_widths, cloud, controls, bounds=(1, cloud.states.shape[-1]))
     if controls is None:
         return
     yield from band("null", (_tail_ratios(cloud, v) for v in _uncorrelated(cloud, controls)))

@@ -39,12 +39,13 @@ def energy(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     def shares(c: Cloud) -> Table:
         return {bin: _present(_total(c.parts[bin])) / _total(c.states) for bin in PARTS}
 
-    yield from observed(shares, cloud, controls)
+    yield from observed(shares, cloud, controls, bounds=(0, 1))
     if controls is None:
         return
-    variance = _total(centre(cloud.states))
-    varying = {bin: _present(_total(centre(cloud.parts[bin]))) / variance for bin in PARTS}
-    yield from points("variance", varying)
+    # Each prompt has its own anchor, so the parts' variances add up to more than the state's.
+    varying = {bin: _total(centre(cloud.parts[bin])) for bin in PARTS}
+    total = sum(varying.values())
+    yield from points("variance", {bin: _present(own) / total for bin, own in varying.items()})
     width = cloud.states.shape[-1] - cloud.centred
     line = torch.full_like(cloud.ranks["D"], cloud.subspaces.anchored)
     ranks = {"P": line, "D": cloud.ranks["D"], "S": cloud.ranks["S"]}
@@ -68,7 +69,7 @@ def concentration(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]
         order = c.states.square().sum(dim=1).argsort(dim=-1, descending=True)
         return within(by_coordinate(c), order[:, :HUGE_COORDINATES])
 
-    yield from observed(in_largest, cloud, controls)
+    yield from observed(in_largest, cloud, controls, bounds=(0, 1))
     if controls is not None:
         energies, orders = by_coordinate(cloud), controls.permutations(cloud.states.shape[-1])
         yield from band("null", (within(energies, o[None, :HUGE_COORDINATES]) for o in orders))
@@ -77,7 +78,7 @@ def concentration(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]
 def anchor_share(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     """The share of each bin's variance that is explained by which token is the anchor."""
     if cloud.tokens is None:
-        raise ValueError("The anchor's share needs the anchor tokens: pass tokens= to Residuals.")
+        raise ValueError("The anchor's share needs a lens with an anchor, and its tokens.")
 
     def centred_cuts(c: Cloud) -> dict[str, Tensor]:
         return {bin: centre(rows) for bin, rows in c.cut(c.rest).items()}
@@ -86,7 +87,9 @@ def anchor_share(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
         assert tokens is not None
         return {bin: _total(group_means(r, tokens)) / _total(r) for bin, r in cuts.items()}
 
-    yield from observed(lambda c: explained(centred_cuts(c), c.tokens), cloud, controls)
+    yield from observed(
+        lambda c: explained(centred_cuts(c), c.tokens), cloud, controls, bounds=(0, 1)
+    )
     if controls is not None:
         yield from points("no anchor", explained(centred_cuts(cloud.unanchored), cloud.tokens))
         cuts, orders = centred_cuts(cloud), controls.permutations(len(cloud))

@@ -32,7 +32,7 @@ def _thickness(states: Float[Tensor, "layer prompt d"]) -> Table:
 
 def shell(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     """The spread of ‖h‖, beside an isotropic Gaussian and one with the states' own moments."""
-    yield from observed(lambda c: _thickness(c.states), cloud, controls)
+    yield from observed(lambda c: _thickness(c.states), cloud, controls, bounds=(0, torch.inf))
     if controls is None:
         return
     layers, n, d = cloud.states.shape

@@ -1,4 +1,4 @@
-"""How users name layers."""
+"""Arguments that many calls share: layers, seeds and counts."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+
+SEED = 42
 
 Layer = int | float
 """A block from 0, negative from the end; or, as a float in (0, 1], a depth."""
@@ -49,3 +51,19 @@ def blocks_of(layers: Layers, n_layers: int, held: Sequence[int]) -> list[int]:
             'those, or fit with layers="all".'
         )
     return blocks
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) < 2**31
+    ):
+        raise ValueError(f"{name} must be a whole number from {least}, below 2**31; got {value!r}.")
+    return int(value)
+
+
+def check_seed(seed: Any) -> int:
+    """The seed, if it is one."""
+    return whole_number("A seed", seed, least=0)
