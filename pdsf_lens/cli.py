@@ -145,7 +145,8 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         sub.set_defaults(job=job, default_prompts=sets)
-        sub.add_argument("-o", "--output", type=Path, default=Path(out), help=f"(default: {out})")
+        where = f"where to write (default: {out})"
+        sub.add_argument("-o", "--output", type=Path, default=out, metavar="PATH", help=where)
         _add_prompt_options(sub, ", ".join(sets))
         _add_run_options(sub)
         return sub
@@ -227,8 +228,8 @@ def _check_writable(folder: Path) -> None:
 
 def _report(args: argparse.Namespace, show: Say, say: Say) -> int:
     tasks, options, output = _tasks(args), _loading(args), args.output.expanduser()
-    if output.is_dir():
-        raise ValueError(f"{output} is a folder. Give --output the name of a file.")
+    if output.exists() and not output.is_file():
+        raise ValueError(f"{output} is a folder or a device. Give --output the name of a file.")
     _check_writable(output.absolute().parent)
     model = cache(partial(locate(args.model).load, options))
     runs = [measure(args.model, model, task, say) for task in tasks]

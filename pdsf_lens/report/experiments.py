@@ -93,7 +93,7 @@ class Bench:
 
 def _factors(bench: Bench) -> Result:
     if not bench.prompts.factors:
-        raise ValueError("These prompts have no 0/1 factors, as the factual set has.")
+        raise ValueError("Factor effects need prompts with 0/1 factors, such as the factual set.")
     return bench.lens.factor_effects(seed=bench.seed)
 
 

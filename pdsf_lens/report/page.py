@@ -19,7 +19,7 @@ def provenance(about: About) -> dict[str, Any]:
     groups = f"{about.groups} groups" if about.groups else "no groups"
     rows = {
         "Model": f"{about.model}: {about.n_layers} layers of width {about.d_model}",
-        "Revision": source["revision"] or "none: a local folder",
+        "Revision": source["revision"] or "not known",
         "Precision": source["dtype"],
         "Prompts": f"{about.set_name}: {about.prompts:,} prompts, {groups}",
         "Chat template": "yes" if source["chat"] else "no",

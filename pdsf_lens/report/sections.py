@@ -17,6 +17,10 @@ DRAWN_PROMPTS = 240
 BROWSED_CHARACTERS = 400_000
 PROMPT_CHARACTERS = 1000
 TRACED_TOKENS = 64
+SURVIVAL = (
+    "The sooner a curve falls, the sooner that edit changes the output; compare conditions only "
+    "at a similar push."
+)
 
 
 @dataclass(frozen=True)
@@ -111,18 +115,21 @@ def _shortened(text: str) -> str:
 def _projection(findings: Findings) -> Block:
     result, about = findings["projection"], findings.about
     frame = result.frame[result.frame["prompt"].isin(evenly(about.prompts, DRAWN_PROMPTS))]
-    layer = about.block if (frame["layer"] == about.block).any() else None
     reading = "Only two axes of each bin are drawn, so a grouping here is a guess to test."
     if about.prompts > DRAWN_PROMPTS:
         reading += f" It shows {DRAWN_PROMPTS} of the {about.prompts:,} prompts."
-    return Block(replace(result, frame=frame).plot(layer=layer), reading)
+    return Block(replace(result, frame=frame).plot(), reading)
 
 
 def _trace(findings: Findings) -> Block:
     result = findings["trace"]
     position = result.frame["position"]
     last = replace(result, frame=result.frame[position > position.max() - TRACED_TOKENS])
-    return Block(last.plot(), f"This is the shortest prompt. {result.reading}")
+    reading = (
+        "In the shortest prompt, each position is anchored on its own prediction, and cut by the "
+        "bases that were fitted on last tokens."
+    )
+    return Block(last.plot(), reading)
 
 
 GEOMETRY = (
@@ -162,7 +169,15 @@ GEOMETRY = (
         "anchors",
         "Other anchors",
         "The same cuts around the runner-up, the least likely token, a random token and none.",
-        (*_measure("anchors"), _figure("anchor-share")),
+        (
+            _figure(
+                "anchors",
+                reading="A pattern belongs to the prediction only where the predicted token's "
+                "curve leaves the others.",
+            ),
+            _table("anchors", "Every measure under each anchor"),
+            _figure("anchor-share"),
+        ),
     ),
     Section(
         "inside",
@@ -186,7 +201,7 @@ BEHAVIOUR = (
         "Each bin is rotated at every step of greedy generation. The push is the size of the "
         "edit, ‖Δh‖/‖h‖; the matched conditions turn the state as far as D's rotation does.",
         (
-            _figure("generation", "plot_survival"),
+            _figure("generation", "plot_survival", SURVIVAL),
             _timing,
             _figure(
                 "kl",
@@ -230,7 +245,8 @@ BEHAVIOUR = (
             _figure("effects", "plot_recovery", "A falling curve is a part being rebuilt."),
             _figure(
                 "direction",
-                reading="A turn, a lengthening and a shortening move the state equally far.",
+                reading="At one push, a turn, a lengthening and a shortening move the "
+                "state equally far.",
             ),
         ),
     ),
@@ -243,7 +259,7 @@ BEHAVIOUR = (
         (
             _outcomes("temporal"),
             _outcome_table("temporal"),
-            _figure("temporal", "plot_survival"),
+            _figure("temporal", "plot_survival", SURVIVAL),
             _browser("temporal", "These outputs"),
         ),
     ),

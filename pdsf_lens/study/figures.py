@@ -60,5 +60,7 @@ def by_model(claim: pd.DataFrame) -> go.Figure:
                 col=col,
             )
     ticks = {"tickvals": list(range(len(models))), "ticktext": [plain(m, 40) for m in models]}
-    figure.update_xaxes(matches="x", title_font_size=12)
+    for col in range(2, len(names) + 1):
+        figure.update_xaxes(matches="x", col=col)
+    figure.update_xaxes(title_font_size=12)
     return figure.update_yaxes(**ticks, range=[len(models) - 0.5, -0.5], zeroline=False)

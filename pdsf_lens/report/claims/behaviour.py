@@ -7,12 +7,14 @@ import pandas as pd
 from pdsf_lens.report.claims.verdicts import Claim, Evidence
 from pdsf_lens.report.experiments import FROZEN, MATCHED, TURNED
 from pdsf_lens.report.findings import Findings, Untested
-from pdsf_lens.results.statistics import sign_test
+from pdsf_lens.results.statistics import sign_test, steps_unchanged
 
 LEVEL = 0.05
 # Fewer outputs than this say too little about a share.
 MIN_PAIRS = 10
 STATIC_SHARE = 0.1
+# A sign test also passes a gap in cosine that is steady but far too small to matter.
+COSINE_GAP = 0.05
 CONTROLS = ("S matched to D", "random matched to D")
 SIGN_TEST = f"by a sign test over prompts (p < {LEVEL})"
 
@@ -23,9 +25,12 @@ def _exceeds(a: pd.Series, b: pd.Series) -> bool:
     return bool((gaps > 0).sum() > (gaps < 0).sum() and sign_test(gaps.to_numpy()) < LEVEL)
 
 
-def _by_prompt(frame: pd.DataFrame, values: pd.Series, *needed: str) -> pd.DataFrame:
+def _by_prompt(frame: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
     """The values with a row per prompt and a column per condition."""
-    grid = frame.assign(value=values).pivot(index="prompt", columns="condition", values="value")
+    return frame.assign(value=values).pivot(index="prompt", columns="condition", values="value")
+
+
+def _having(grid: pd.DataFrame, *needed: str) -> pd.DataFrame:
     if missing := [name for name in needed if name not in grid]:
         raise Untested(f"{missing[0]} is too narrow to rotate. About 40 prompts fill every bin.")
     return grid
@@ -34,8 +39,8 @@ def _by_prompt(frame: pd.DataFrame, values: pd.Series, *needed: str) -> pd.DataF
 def _lasted(findings: Findings, *needed: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """How many tokens each output kept before it changed or ended, and each condition's summary."""
     run = findings["generation"]
-    kept = run.frame["steps_observed"] - run.frame["first_divergence"].notna()
-    return _by_prompt(run.frame, kept, *needed), run.summary().set_index("condition")
+    kept = {name: steps_unchanged(rows) for name, rows in run.frame.groupby("condition")}
+    return _having(pd.DataFrame(kept), *needed), run.summary().set_index("condition")
 
 
 def _labelled(findings: Findings, experiment: str, outcome: str, *needed: str) -> pd.DataFrame:
@@ -44,14 +49,19 @@ def _labelled(findings: Findings, experiment: str, outcome: str, *needed: str) -
     sound = frame[~frame["flagged"]]
     if (count := sound["prompt"].nunique()) < MIN_PAIRS:
         raise Untested(
-            f"Only {count} of {frame['prompt'].nunique()} unedited outputs are free of loops and "
-            f"garbage, and a share needs {MIN_PAIRS}."
+            f"A share needs {MIN_PAIRS} unedited outputs that are free of loops and garbage; there "
+            f"are {count} among {frame['prompt'].nunique()}."
         )
-    return _by_prompt(sound, sound["outcome"] == outcome, *needed)
+    return _having(_by_prompt(sound, sound["outcome"] == outcome), *needed)
 
 
 def _listed(values: pd.Series, names: tuple[str, ...], style: str) -> str:
-    return ", ".join(f"{name} {values[name]:{style}}" for name in names)
+    return ", ".join(f"{name}\N{NO-BREAK SPACE}{values[name]:{style}}" for name in names)
+
+
+def _matched(values: pd.Series, style: str) -> str:
+    s, random = values[list(CONTROLS)]
+    return f"At D's push: S {s:{style}}, random {random:{style}}"
 
 
 def _direction(findings: Findings) -> Evidence:
@@ -61,7 +71,7 @@ def _direction(findings: Findings) -> Evidence:
     kl, radial = _by_prompt(frame, frame["kl"]), ("lengthen", "shorten")
     mean, larger = kl.mean(), kl.mean()[list(radial)].max()
     return Evidence(
-        f"Next-token KL {mean['turn']:.3f} for a turn of {push[-1]} of ‖h‖",
+        f"Next-token KL {mean['turn']:.3f} for a turn by {float(push[-1]):.0%} of the length",
         f"By the same distance: {_listed(mean, radial, '.3f')}",
         mean["turn"],
         larger,
@@ -77,7 +87,7 @@ def _at_once(findings: Findings) -> Evidence:
     return Evidence(
         f"First token changed: {_listed(share, bins, '.0%')}. "
         f"Push: {_listed(summary['push'], bins, '.2f')}",
-        f"At D's push: {_listed(share, CONTROLS, '.0%')}",
+        _matched(share, ".0%"),
         share["D"],
         share[list(CONTROLS)].max(),
         share["D"] > max(share["S"], share["random"]),
@@ -91,7 +101,7 @@ def _later(findings: Findings) -> Evidence:
     steps = summary["steps_unchanged"]
     return Evidence(
         f"Tokens before the first change: {_listed(steps, bins, '.1f')}",
-        f"At D's push: {_listed(steps, CONTROLS, '.1f')}",
+        _matched(steps, ".1f"),
         steps["S"],
         steps[CONTROLS[0]],
         steps["D"] < steps["S"] < steps["random"],
@@ -118,7 +128,7 @@ def _reframing(findings: Findings) -> Evidence:
     share = shifted.mean()
     return Evidence(
         f"Frame-shift in {len(shifted)} outputs: {_listed(share, bins, '.0%')}",
-        f"At D's push: {_listed(share, CONTROLS, '.0%')}",
+        _matched(share, ".0%"),
         share["D"],
         share[list(CONTROLS)].max(),
         share["D"] > max(share["S"], share["random"]),
@@ -130,14 +140,16 @@ def _scaffold(findings: Findings) -> Evidence:
     tracking = findings["tracking"]
     later = tracking.frame.query("bin == 'F' and step > 0")
     cosines = later.groupby("prompt")[["cosine", "other_cosine"]].mean()
-    static, (own, other) = tracking.decay["static_share"].median(), cosines.mean()
+    if (fitted := tracking.decay["static_share"].dropna()).empty:
+        raise Untested("F is empty, or the outputs are too short to fit its decay.")
+    static, (own, other) = fitted.median(), cosines.mean()
     return Evidence(
         f"Median static share {static:.2f}; mean cosine with the first step {own:.2f}",
         f"With other prompts' first step: {other:.2f}",
-        own if pd.notna(static) else static,
+        own,
         other,
         static >= STATIC_SHARE,
-        _exceeds(cosines["cosine"], cosines["other_cosine"]),
+        own - other >= COSINE_GAP and _exceeds(cosines["cosine"], cosines["other_cosine"]),
     )
 
 
@@ -216,7 +228,8 @@ CLAIMS = (
         "Part of F stays the same throughout a generation.",
         "On every model",
         f"the median static share is at least {STATIC_SHARE}",
-        f"F stays nearer its own first step than other prompts', {SIGN_TEST}",
+        f"F's cosine with its own first step exceeds that with other prompts' by {COSINE_GAP} on "
+        f"average, and {SIGN_TEST}",
         "cosine of F with a first step",
         _scaffold,
     ),

@@ -67,7 +67,9 @@ def _at(passes: pd.Series) -> str:
 
 
 def _means(values: pd.DataFrame, style: str) -> str:
-    return ", ".join(f"{bin} {mean:{style}}" for bin, mean in values.mean().items())
+    return ", ".join(
+        f"{bin}\N{NO-BREAK SPACE}{mean:{style}}" for bin, mean in values.mean().items()
+    )
 
 
 def _shell(findings: Findings) -> Evidence:
@@ -108,7 +110,7 @@ def _narrow(findings: Findings) -> Evidence:
     null, low = (widths(findings, "null", c).loc[width.index, ["D", "S"]] for c in ("value", "low"))
     narrower = (width < low).all(axis=1)
     return Evidence(
-        f"Effective dimension {_means(width, '.1f')}, of {findings.about.d_model}",
+        f"Effective dimension: {_means(width, '.1f')}, in a width of {findings.about.d_model}",
         f"Uncorrelated coordinates: {_means(null, '.1f')}; both narrower {_at(narrower)}",
         width["D"].mean(),
         null["D"].mean(),
@@ -142,7 +144,8 @@ def _anchoring(findings: Findings) -> Evidence:
     )
     return Evidence(
         f"Gradient {own.mean():.2f}; shifted PCA recovers {recovered(findings, 'shifted PCA'):.0%}",
-        f"The same cut with no anchor recovers {recovered(findings, 'no anchor'):.0%}",
+        f"The same cut with no anchor recovers {recovered(findings, 'no anchor'):.0%}; under "
+        f"{RECOVERED:.0%} {_at(plain < RECOVERED * own)}",
         own.mean(),
         plain.mean(),
         _most((own > shifted) & (own > 0)),
@@ -161,7 +164,7 @@ def _reversal(findings: Findings) -> Evidence:
     below = effect["F"] < low
     unseen = f". F on held-out prompts: {held_out.mean():+.2f}" if held_out.notna().any() else ""
     return Evidence(
-        f"Cohen's d {_means(effect, '+.2f')}; falls and reverses {_at(reverses)}",
+        f"Cohen's d: {_means(effect, '+.2f')}; falls and reverses {_at(reverses)}",
         f"F of the surrogate: {surrogate.mean():+.2f}; below it {_at(below)}{unseen}",
         effect["F"].mean(),
         surrogate.mean(),
@@ -197,8 +200,8 @@ CLAIMS = (
         "dimension",
         "Few directions carry the variance nearest the prediction.",
         "Factual: D 3.97 ± 0.75, S 10.5 ± 1.5. Narrative: D 13.6 (5.9 to 23.4)",
-        f"D's effective dimension is at most {WIDEST_PUBLISHED}, the widest published, at most "
-        "layers",
+        f"D's effective dimension is no more than {WIDEST_PUBLISHED}, the widest published, at "
+        "most layers",
         "D and S are both below the 95% band of uncorrelated coordinates at most layers",
         "effective dimension of D",
         _narrow,

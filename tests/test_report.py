@@ -1,0 +1,288 @@
+"""The report: its verdicts, its page, and the paper's settings."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+import tiny
+import torch
+
+import pdsf_lens as pdsf
+from pdsf_lens import cli
+from pdsf_lens.report import claims, page, replication
+from pdsf_lens.report.findings import Findings, measure
+from pdsf_lens.report.sections import SECTIONS
+from pdsf_lens.report.settings import EXPERIMENTS, Settings, Task
+
+MARKUP = '</script><img src="x.png" onerror="document.title=1"><b id="mine">'
+SMALL = Settings(tokens=6, behaviour_prompts=16, depth_layers=2)
+
+
+def run(model, prompts, settings=SMALL, name="tiny"):
+    return measure(name, lambda: model, Task(prompts, settings), lambda line: None)
+
+
+def verdicts(findings):
+    return {judgement.claim.name: judgement for judgement in claims.judge(findings)}
+
+
+class Page(HTMLParser):
+    """The tags of a page, its figures, and the text that a reader sees."""
+
+    def __init__(self, content):
+        super().__init__()
+        self.tags, self.figures, self.text, self._open = [], [], "", None
+        self.feed(content.decode())
+
+    def handle_starttag(self, tag, attrs):
+        self._open = (tag, dict(attrs))
+        self.tags.append(self._open)
+
+    def handle_endtag(self, tag):
+        self._open = None
+
+    def handle_data(self, data):
+        if self._open == ("script", {"type": "application/json"}):
+            self.figures.append(json.loads(data))
+        elif self._open is None or self._open[0] not in ("script", "style"):
+            self.text += data
+
+
+@pytest.fixture(scope="module")
+def findings(model):
+    """Findings in which the prompts, their groups, their set and the model are named in HTML."""
+    factual = pdsf.prompts.factual()[::4]
+    texts = [MARKUP, *pdsf.prompts.narrative()[: len(factual) - 1]]
+    groups = [MARKUP + group for group in factual.groups]
+    prompts = pdsf.PromptSet(texts, groups, {MARKUP: [0, 1] * 28}, MARKUP)
+    found = run(model, prompts, name=MARKUP)
+    for name in ("generation", "temporal"):
+        found[name].frame.loc[0, "output"] = MARKUP
+    return found
+
+
+@pytest.fixture(scope="module")
+def content(findings):
+    return page.render([findings])
+
+
+@pytest.fixture(scope="module")
+def parsed(content):
+    return Page(content)
+
+
+def test_every_experiment_runs_and_every_claim_is_tested(findings):
+    assert [name for name in EXPERIMENTS if isinstance(findings.found[name], str)] == []
+    assert [name for name, j in verdicts(findings).items() if j.evidence is None] == []
+
+
+def test_the_page_has_each_claim_with_its_control_and_rule_and_each_section(findings, parsed):
+    for judgement in claims.judge(findings):
+        assert judgement.evidence.control in parsed.text
+        assert judgement.claim.holds_if in parsed.text
+    ids = {attrs["id"] for _, attrs in parsed.tags if "id" in attrs}
+    assert ids >= {f"{section.key}-1" for section in SECTIONS}
+    assert {attrs["href"][1:] for tag, attrs in parsed.tags if tag == "a"} <= ids
+    assert len(parsed.figures) >= 25
+    assert "Not shown" not in parsed.text
+
+
+def test_the_page_stands_alone(content, parsed):
+    assert len(content) < 10e6
+    assert content.count(b"* plotly.js v") == 1
+    assert not [attrs for _, attrs in parsed.tags if "src" in attrs]
+    (policy,) = [attrs["content"] for _, attrs in parsed.tags if "http-equiv" in attrs]
+    assert policy.startswith("default-src 'none'; script-src 'sha256-")
+
+
+def test_html_in_prompts_names_and_outputs_stays_text(parsed):
+    assert MARKUP in parsed.text
+    assert not [tag for tag, attrs in parsed.tags if tag == "img" or attrs.get("id") == "mine"]
+    drawn = json.dumps(parsed.figures)
+    assert "&lt;img" in drawn
+    assert "<img" not in drawn
+
+
+def test_many_long_prompts_do_not_swell_the_page(findings):
+    count, run = 3000, findings["generation"]
+
+    def many(frame):
+        some = frame[frame["prompt"] == 1]
+        copies = some.loc[some.index.repeat(count)].reset_index(drop=True)
+        return copies.assign(prompt=copies.index % count)
+
+    texts = ["word " * 800] * count
+    spread = {
+        f: {k: v[1:2] * count for k, v in getattr(run, f).items()} for f in ("texts", "marks")
+    }
+    large = {
+        "projection": replace(
+            findings["projection"], frame=many(findings["projection"].frame).assign(text=texts[0])
+        ),
+        "generation": replace(run, frame=many(run.frame), prompts=texts, **spread),
+    }
+    assert len(page.render([Findings(replace(findings.about, prompts=count), large)])) < 7.5e6
+
+
+def test_sections_that_cannot_apply_say_why(model):
+    findings = run(model, pdsf.PromptSet(pdsf.prompts.narrative()[:3]))
+    text = Page(page.render([findings])).text
+    assert "these prompts have none" in text
+    assert "needs at least 10 prompts" in text
+    assert "S or F is empty" in verdicts(findings)["Narrow D and S"].reason
+    assert "too narrow to rotate" in verdicts(findings)["D acts at once"].reason
+    assert not re.search(r"\bnan\b", "\n".join(page.summary(findings)))
+
+
+def test_geometry_survives_a_generation_too_long_for_the_context(model, prompts):
+    settings = Settings(tokens=tiny.CONTEXT, experiments=("shell", "generation"))
+    found = verdicts(run(model, prompts, settings))
+    assert found["Thin shell"].evidence is not None
+    assert "the context of" in found["D acts at once"].reason
+
+
+def with_states(findings, states, groups=None):
+    directions = torch.randn(states.shape[1:], generator=torch.Generator().manual_seed(1))
+    lens = pdsf.fit(pdsf.Residuals(states, directions=directions, groups=groups))
+    found = {"shell": lens.shell(), "dimension": lens.dimension(), "complexity": lens.complexity()}
+    if groups is not None:
+        found["discrimination"] = lens.discrimination()
+    return {name: j.verdict for name, j in verdicts(Findings(findings.about, found)).items()}
+
+
+def test_geometry_verdicts_tell_planted_structure_from_gaussian_noise(findings):
+    torch.manual_seed(0)
+    noise, groups = torch.randn(3, 96, 128), torch.arange(96) % 6
+    plain = with_states(findings, noise)
+    assert (plain["Thin shell"], plain["Narrow D and S"]) == ("seen only", "not seen")
+    assert plain["Folding"] == "seen only"
+    sphere = noise / noise.norm(dim=-1, keepdim=True)
+    assert with_states(findings, sphere)["Thin shell"] == "holds"
+    along_the_mean = noise + 5 * torch.rand(96, 1)
+    assert with_states(findings, along_the_mean)["Thin shell"] == "not seen"
+    clusters = noise + 2 * torch.randn(3, 6, 128)[:, groups]
+    assert with_states(findings, clusters)["Folding"] == "holds"
+
+
+def test_a_reversal_that_group_means_explain_does_not_hold(findings):
+    torch.manual_seed(0)
+    groups = torch.arange(96) % 24
+    states = torch.randn(3, 96, 128) + torch.randn(3, 24, 128)[:, groups]
+    assert with_states(findings, states, groups.tolist())["Reversal in F"] == "seen only"
+
+
+@pytest.mark.parametrize(
+    ("first", "verdict"),
+    [
+        ({"D": 0, "S": 2, "S matched to D": 2}, "holds"),
+        ({"D": 0, "S": 2, "S matched to D": 0}, "seen only"),
+        ({"D": 2, "S": 0, "S matched to D": 3}, "not seen"),
+    ],
+)
+def test_timing_holds_only_if_it_survives_an_equal_push(findings, first, verdict):
+    run = findings["generation"]
+    steps = run.frame["condition"].map(lambda name: first.get(name, 4))
+    frame = run.frame.assign(first_divergence=steps.astype("Int64"), steps_observed=steps + 1)
+    found = verdicts(Findings(findings.about, {"generation": replace(run, frame=frame)}))
+    assert found["D acts at once"].verdict == found["S acts later"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("failing", "verdict"),
+    [
+        (["F-dynamic"], "holds"),
+        (["F-dynamic", "random matched to F-dynamic"], "seen only"),
+        (["random matched to F-dynamic"], "not seen"),
+    ],
+)
+def test_a_collapse_holds_only_if_an_equal_random_push_does_not_cause_it(
+    findings, failing, verdict
+):
+    run, sound = findings["temporal"], "The keeper climbed the stairs and lit the lamp at dusk."
+    outputs = run.frame["condition"].map(lambda name: "the " * 30 if name in failing else sound)
+    changed = replace(run, frame=run.frame.assign(baseline=sound, output=outputs))
+    found = verdicts(Findings(findings.about, {"temporal": changed}))
+    assert found["F-dynamic is essential"].verdict == verdict
+
+
+@pytest.fixture(scope="module")
+def paper_files(tmp_path_factory):
+    """Bundled prompts under the names, and in the nesting, of the paper's files."""
+    folder = tmp_path_factory.mktemp("paper")
+    sets = pdsf.prompts.factual()[::5], pdsf.prompts.narrative(), pdsf.prompts.narrative()[::2]
+    for file, prompts in zip(replication.FILES.values(), sets, strict=True):
+        groups = [
+            {"group_id": group, "variants": [{"prompt": text} for text in rows["text"]]}
+            for group, rows in prompts.frame.groupby("group", sort=False)
+        ]
+        (folder / file).write_text(json.dumps({"groups": groups}))
+    return folder
+
+
+def test_a_replication_uses_the_papers_settings(model, paper_files):
+    chosen = Settings(experiments=("dimension", "angle", "discrimination", "generation"))
+    task = replication.paper_tasks(paper_files, chosen)[1]
+    assert task.settings.tokens == 64
+    findings = run(model, task.prompts, replace(task.settings, tokens=3))
+
+    paper = {"method": "paper", "prepend_bos": False}
+    adaptive = pdsf.fit(model, task.prompts, **paper)
+    fixed = pdsf.fit(model, task.prompts, ranks={"D": 12, "S": 16}, **paper)
+    pd.testing.assert_frame_equal(findings["dimension"].frame, adaptive.dimension().frame)
+    assert findings["dimension"].provenance["ranks"] == {}
+    assert findings["angle"].provenance["ranks"] == {"D": 12, "S": 16}
+    own = fixed.discrimination(tiny.LAYERS - 2, controls=False).frame.set_index("bin")["value"]
+    assert verdicts(findings)["Reversal in F"].evidence.value == pytest.approx(own["F"])
+    first = task.prompts[:80]
+    expected = pdsf.fit(model, first, **paper).generate(first, max_new_tokens=3)
+    assert findings["generation"].tokens == expected.tokens
+    beside = replication.side_by_side([findings]).set_index("Quantity")
+    immediate = expected.summary().set_index("condition").loc["D", "paper_immediate"]
+    assert beside.loc["Immediate divergence, D"].tolist() == ["SpecB", "64.0%", f"{immediate:.1%}"]
+
+
+@pytest.mark.parametrize(("command", "written"), [("report", "out"), ("study", "out/index.html")])
+def test_both_commands_set_the_published_figures_beside_a_replication(
+    paper_files, tmp_path, command, written
+):
+    model = str(tiny.save_folder(tmp_path / "model"))
+    skipped = ",".join(name for name in EXPERIMENTS if name != "dimension")
+    options = ["--replicate", str(paper_files), "--skip", skipped, "-o", str(tmp_path / "out")]
+    assert cli.main([command, model, *options]) == 0
+    text = Page((tmp_path / written).read_bytes()).text
+    assert re.search(r"SpecAWidth of D3\.97 ± 0\.75\d+\.\d\d", text)
+    assert "DiverseAngle to the main axes, degrees84 to 87–" in text
+
+
+@pytest.mark.real
+def test_in_a_browser_it_draws_with_no_request_no_error_and_no_upload_button(
+    content, parsed, tmp_path
+):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        pytest.skip("Chromium is not on PATH")
+    (path := tmp_path / "report.html").write_bytes(content)
+    requests, errors = [], []
+    with playwright.sync_playwright() as driver:
+        flags = ["--disable-background-networking", "--disable-component-update"]
+        browser = driver.chromium.launch(executable_path=chromium, args=flags)
+        tab = browser.new_context(offline=True).new_page()
+        tab.on("request", lambda request: requests.append(request.url))
+        tab.on("console", lambda line: line.type == "error" and errors.append(line.text))
+        tab.on("pageerror", lambda error: errors.append(error))
+        tab.goto(path.as_uri())
+        tab.wait_for_selector("body[data-drawn]", timeout=120_000)
+        buttons = tab.locator(".modebar-btn").evaluate_all("all => all.map(b => b.dataset.title)")
+        assert tab.locator(".js-plotly-plot").count() == len(parsed.figures)
+        assert tab.locator("img, #mine, a[href^=http]").count() == 0
+        assert MARKUP in tab.title()
+        assert requests == [path.as_uri()]
+        with tab.expect_download():
+            tab.locator(".modebar-btn[data-title^=Download]").first.dispatch_event("click")
+    assert errors == []
+    local = {"Download plot as a PNG", "Zoom", "Pan", "Zoom in", "Zoom out", "Autoscale"}
+    assert set(buttons) == local | {"Reset axes"}

@@ -1,0 +1,250 @@
+"""Studies: resuming, sharing out, failing in part, and never mixing up results."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from pathlib import Path
+
+import huggingface_hub
+import pandas as pd
+import pytest
+import tiny
+import torch
+
+import pdsf_lens as pdsf
+from pdsf_lens import cli
+from pdsf_lens.report import experiments, loading
+from pdsf_lens.report.findings import Findings
+from pdsf_lens.report.settings import EXPERIMENTS
+from pdsf_lens.study import scaling, team
+
+
+def only(*kept):
+    return ["--skip", ",".join(name for name in EXPERIMENTS if name not in kept)]
+
+
+QUICK = ["--prompts", "narrative", *only("shell")]
+OPTIONS = [
+    *["--prompts", "narrative", "--tokens", "6", "--behaviour-prompts", "12"],
+    *only("dimension", "generation", "temporal"),
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    llama = tiny.save_folder(root / "<i>llama", chat=True)
+    return [str(llama), str(tiny.save_folder(root / "gpt2", "gpt2", hidden_size=64))]
+
+
+@pytest.fixture(scope="module")
+def whole(models, tmp_path_factory):
+    """A study by one process that nothing disturbed."""
+    folder = tmp_path_factory.mktemp("whole")
+    assert study(folder, *models, *OPTIONS) == 0
+    return folder
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The options of each load, with how many earlier models were still in memory at the time."""
+    seen, alive, load = [], weakref.WeakSet(), loading.load
+
+    def counted(location, **options):
+        seen.append(options | {"alive": len(alive)})
+        alive.add(model := load(location, dtype=options["dtype"]))
+        return model
+
+    monkeypatch.setattr(loading, "load", counted)
+    return seen
+
+
+def study(folder, *args):
+    return cli.main(["study", *map(str, args), "-o", str(folder)])
+
+
+def start(folder, *args, launcher=()):
+    command = [sys.executable, *launcher, "-m", "pdsf_lens", "study", *args, "-o", str(folder)]
+    quiet = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=os.environ | quiet, **output)
+
+
+def results(folder):
+    return {path.relative_to(folder): path for path in folder.glob("runs/*/*/[!.]*")}
+
+
+def stamps(folder):
+    return {
+        name: (path.stat().st_mtime_ns, path.read_bytes()) for name, path in results(folder).items()
+    }
+
+
+def assert_same(a, b):
+    assert results(a).keys() == results(b).keys()
+    close = {"rtol": 1e-3, "atol": 1e-5}
+    for run in a.glob("runs/*/*"):
+        ours, theirs = Findings.load(run), Findings.load(b / run.relative_to(a))
+        for name in ours.found:
+            pd.testing.assert_frame_equal(ours[name].frame, theirs[name].frame, **close)
+    pd.testing.assert_frame_equal(*(pd.read_csv(f / "claims.csv") for f in (a, b)), **close)
+
+
+def test_the_page_compares_the_models_and_links_their_reports(whole, models):
+    content, claims = (whole / "index.html").read_text("utf-8"), pd.read_csv(whole / "claims.csv")
+    assert claims.groupby("model", sort=False)["d_model"].first().to_dict() == dict(
+        zip(models, (96, 64), strict=True)
+    )
+    assert claims.query("claim == 'Narrow D and S'")["control_value"].notna().all()
+    assert "Widths of D and S against model width" in content
+    assert "&lt;i&gt;llama" in content
+    assert "<i>llama" not in content
+    reports = [path.as_posix() for path in results(whole) if path.name == "report.html"]
+    assert [f'href="{path}"' in content for path in reports] == [True, True]
+    for saved in whole.glob("runs/*/*/lens.pdsf"):
+        assert len(pdsf.Lens.load(saved).layers) == tiny.LAYERS
+
+
+def test_a_finished_study_loads_no_model(whole, models, loads):
+    before = stamps(whole)
+    assert study(whole, *models, *OPTIONS) == 0
+    assert loads == []
+    assert stamps(whole) == before
+
+
+def test_a_killed_study_resumes_to_the_same_result(whole, models, tmp_path):
+    with start(tmp_path, *models, *OPTIONS) as process:
+        while not list(tmp_path.glob("runs/*/*/generation.pdsf")):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.005)
+        process.kill()
+    kept = stamps(tmp_path)
+    assert process.returncode == -signal.SIGKILL
+    assert len(kept) < len(results(whole))
+    assert study(tmp_path, *models, *OPTIONS) == 0
+    assert kept.items() <= stamps(tmp_path).items()
+    assert_same(whole, tmp_path)
+
+
+def test_a_damaged_result_is_run_again(whole, models, tmp_path, loads):
+    shutil.copytree(whole, tmp_path, dirs_exist_ok=True)
+    damaged = next(tmp_path.glob("runs/*/*/temporal.pdsf"))
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    assert study(tmp_path, *models, *OPTIONS) == 0
+    assert len(loads) == 1
+    assert_same(whole, tmp_path)
+
+
+def test_two_processes_give_the_same_study_as_one_despite_a_missing_model(whole, models, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
+    with start(tmp_path, "./no-model", *models, *OPTIONS, launcher=torchrun) as process:
+        try:
+            output = process.communicate(timeout=240)[0]
+        finally:
+            process.terminate()
+    assert process.returncode == 1
+    assert output.count("Measuring") == 2, output
+    assert output.count("Wrote") == output.count("pdsf-lens: Cannot load ./no-model") == 1
+    assert_same(whole, tmp_path)
+
+
+def test_each_process_loads_on_its_own_gpu(models, tmp_path, loads, monkeypatch):
+    member, current = team.Team(), []
+    member.size = 8
+    with monkeypatch.context() as patch:
+        patch.setenv("LOCAL_RANK", "3")
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch.cuda, "device_count", lambda: 4)
+        patch.setattr(torch.cuda, "set_device", current.append)
+        assert (member.own_gpu(), current) == ("cuda:3", [3])
+    monkeypatch.setattr(team.Team, "own_gpu", lambda self: "cuda:3")
+    study(tmp_path / "alone", models[0], *QUICK)
+    study(tmp_path / "spread", models[0], *QUICK, "--device-map", "auto")
+    placed = [(options.get("device"), options.get("device_map")) for options in loads]
+    assert placed == [("cuda:3", None), (None, "auto")]
+
+
+def test_each_model_is_loaded_once_and_freed_before_the_next(models, tmp_path, loads):
+    sets = ["--prompts", "narrative", "--prompts", "factual", "--behaviour", "narrative"]
+    assert study(tmp_path, *models, *sets, *only("generation"), "--tokens", "2") == 0
+    assert [options["alive"] for options in loads] == [0, 0]
+    edited = [path.parent.name.split("-")[0] for path in tmp_path.glob("runs/*/*/generation.pdsf")]
+    assert edited == ["narrative", "narrative"]
+
+
+def test_a_model_that_fails_midway_does_not_stop_the_next(models, tmp_path, monkeypatch, capsys):
+    def shell(bench):
+        if bench.lens.residuals.states.shape[-1] == tiny.WIDTH:
+            raise torch.OutOfMemoryError("out of\nmemory")
+        return bench.lens.shell()
+
+    with monkeypatch.context() as patch:
+        patch.setitem(experiments.RUN, "shell", shell)
+        assert study(tmp_path, *models, *QUICK) == 1
+    assert "llama failed on narrative: out of memory" in capsys.readouterr().err
+    assert "llama failed on narrative" in (tmp_path / "index.html").read_text("utf-8")
+    assert set(pd.read_csv(tmp_path / "claims.csv")["model"]) == {models[1]}
+    assert study(tmp_path, *models, *QUICK) == 0
+    assert set(pd.read_csv(tmp_path / "claims.csv")["model"]) == set(models)
+
+
+def test_a_study_in_which_everything_fails_leaves_the_earlier_page(whole):
+    before = (whole / "index.html").read_bytes()
+    assert study(whole, "./no-model", *OPTIONS) == 1
+    assert (whole / "index.html").read_bytes() == before
+
+
+def test_any_change_gets_new_results_and_keeps_the_old(tmp_path, loads, monkeypatch):
+    model, file, folder = (
+        tiny.save_folder(tmp_path / "model"),
+        tmp_path / "mine.txt",
+        tmp_path / "s",
+    )
+    texts, usual = pdsf.prompts.narrative().texts, ["--prompts", file, *only("shell")]
+
+    def assert_fresh(*args):
+        before, count = stamps(folder), len(loads)
+        assert study(folder, *args, *usual) == 0
+        assert len(loads) == count + 1
+        assert before.items() < stamps(folder).items()
+
+    file.write_text("\n".join(texts[:12]), "utf-8")
+    assert_fresh(model)
+    assert_fresh(model, "--seed", "1")
+    assert_fresh(model, "--dtype", "bfloat16")
+    file.write_text("\n".join(texts[1:13]), "utf-8")
+    assert_fresh(model)
+    old = (model / "model.safetensors").stat()
+    tiny.save_folder(model, seed=1)
+    os.utime(model / "model.safetensors", ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert_fresh(model)
+    counted = loading.load
+    monkeypatch.setattr(loading, "load", lambda name, **options: counted(model, **options))
+    for commit in ("aaa", "bbb"):
+        found = str(Path(commit, "config.json"))
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, f=found, **k: f)
+        assert_fresh("someone/model")
+        assert loads[-1]["revision"] == commit
+
+
+@pytest.mark.parametrize(
+    ("sizes", "power", "null_power", "verdict"),
+    [
+        ((256, 512, 1024), 0, 1, "holds"),
+        ((256, 512, 1024), 0, 0, "seen only"),
+        ((256, 512, 1024), 1, 1, "not seen"),
+        ((256, 512, 512), 0, 1, "not tested"),
+    ],
+)
+def test_widths_hold_only_if_flat_where_their_control_grows(sizes, power, null_power, verdict):
+    rows = [(d, bin, 4.0 * d**power, 9.0 * d**null_power) for d in sizes for bin in "DS"]
+    frame = pd.DataFrame(rows, columns=["d_model", "bin", "value", "null"])
+    assert scaling.CLAIM.judge(frame).verdict == verdict
