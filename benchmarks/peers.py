@@ -1,101 +1,62 @@
 """The same work as a careful user would do it without pdsf_lens."""
 
-import einops
 import torch
-from transformers import AutoModelForCausalLM
+from einops import einsum
 
-import pdsf_lens as pdsf
-
-# Both sides rotate as the paper does, which a peer can do in two matrix products per step.
-CONDITIONS = ("D", "S", "F-topK", "random")
+from pdsf_lens.edits.scramble import own_rotations
 
 
-def transformers_twin(spec):
-    """The plain Transformers model, with SDPA. A bridge takes over the one that it wraps."""
-    model = AutoModelForCausalLM.from_pretrained(
-        spec.folder, dtype=spec.dtype, attn_implementation="sdpa"
-    )
-    return model.to(spec.device).eval()
+class Batch:
+    """Some fitted prompts under some conditions, with the hook that rotates them.
 
+    A condition is a bin, or None for the baseline. Tokens and each row's matrices are prepared
+    here, outside the timing, so the hook is two small products per condition.
+    """
 
-class Rotations:
-    """h + B(Q − I)Bᵀx at the last position, for a batch of conditions × prompts."""
-
-    def __init__(self, lens, layer, conditions, prompts, seed=42):
-        from pdsf_lens.geometry.draws import paper_draw
-
-        anchors, self.rows = lens.residuals.directions[prompts], []
+    def __init__(self, lens, layer, conditions, rows):
+        prompts = lens.residuals.prompts[rows]
+        inputs, n = lens.inputs(prompts), len(prompts)
+        self.tokens, self.mask = (tensor.repeat(len(conditions), 1) for tensor in inputs.values())
+        self.layer, self.prepend_bos, self.maps = layer, lens.provenance["prepend_bos"], []
+        anchors = lens.residuals.tokens[rows]
+        parts = lens.split(lens.residuals.states[layer, rows, None], layer, anchors)
         for index, bin in enumerate(conditions):
-            if bin is None:
-                continue
-            basis = lens.basis(bin, layer)
-            if bin == "random":
-                basis = paper_draw(seed, *basis.shape).to(basis)
-            rank = basis.shape[1]
-            turns = torch.stack([paper_draw(seed + i, rank, rank) for i in prompts]) - torch.eye(
-                rank
-            )
-            rows = slice(index * len(prompts), (index + 1) * len(prompts))
-            self.rows.append((rows, basis, turns.to(basis), anchors * (bin != "random")))
+            if bin is not None:
+                identity = torch.eye(lens.basis(bin, layer).shape[1]).to(parts.state)
+                axes = parts.from_coordinates(identity.expand(n, -1, -1), bin)
+                turns = (
+                    own_rotations(prompts.texts, 42, len(identity), True).to(identity) - identity
+                )
+                self.maps.append((slice(index * n, (index + 1) * n), axes, turns.mT @ axes))
 
-    def __call__(self, resid):
+    def rotate(self, resid):
         resid = resid.clone()
-        for rows, basis, turns, anchors in self.rows:
+        for rows, read, write in self.maps:
             state = resid[rows, -1].float()
-            rest = state - (state * anchors).sum(-1, keepdim=True) * anchors
-            change = einops.einsum(turns, rest @ basis, "b i j, b j -> b i") @ basis.T
-            resid[rows, -1] = (state + change).to(resid.dtype)
+            coordinates = einsum(read, state, "row k d, row d -> row k")
+            resid[rows, -1] = state + einsum(write, coordinates, "row k d, row k -> row d")
         return resid
 
+    def with_transformers(self, model, steps):
+        blocks = next(m for m in model.base_model.children() if isinstance(m, torch.nn.ModuleList))
+        greedy = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        with blocks[self.layer].register_forward_hook(lambda module, args, out: self.rotate(out)):
+            made = model.generate(
+                self.tokens, attention_mask=self.mask, max_new_tokens=steps, **greedy
+            )
+        return made[:, -steps:].tolist()
 
-def _blocks(model):
-    return next(m for m in model.base_model.children() if isinstance(m, torch.nn.ModuleList))
-
-
-def _batch(lens, prompts, copies):
-    inputs = lens.inputs(lens.residuals.prompts[prompts])
-    return inputs["input"].repeat(copies, 1), inputs["attention_mask"].repeat(copies, 1)
-
-
-def with_transformers(model, lens, layer, conditions, prompts, steps):
-    """Transformers' `generate`, with every condition in one batch."""
-    tokens, mask = _batch(lens, prompts, len(conditions))
-    edit = Rotations(lens, layer, conditions, prompts)
-    with _blocks(model)[layer].register_forward_hook(lambda module, args, out: edit(out)):
-        output = model.generate(
-            tokens,
-            attention_mask=mask,
-            max_new_tokens=steps,
-            do_sample=False,
-            eos_token_id=None,
-            pad_token_id=0,
-            repetition_penalty=1.0,
-        )
-    return output[:, tokens.shape[1] :].tolist()
+    def with_transformer_lens(self, model, steps):
+        hook = f"blocks.{self.layer}.hook_resid_post", lambda resid, hook: self.rotate(resid)
+        options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+        options |= {"padding_side": "left", "prepend_bos": self.prepend_bos}
+        if hasattr(model, "original_model"):
+            options["attention_mask"] = self.mask
+        with model.hooks(fwd_hooks=[hook]), torch.no_grad():
+            return model.generate(self.tokens, max_new_tokens=steps, **options)[:, -steps:].tolist()
 
 
-def with_lens_model(lens, layer, conditions, prompts, steps):
-    """The TransformerLens model's own `generate`, with these conditions in one batch."""
-    model, (tokens, mask) = lens.model, _batch(lens, prompts, len(conditions))
-    edit = Rotations(lens, layer, conditions, prompts)
-    with lens.hooks(pdsf.Scale("D", 1), lens.residuals.prompts[:1], layer=layer) as inputs:
-        extra = {"attention_mask": mask} if "attention_mask" in inputs else {}
-    hook = f"blocks.{layer}.hook_resid_post", lambda resid, hook: edit(resid)
-    with model.hooks(fwd_hooks=[hook]), torch.no_grad():
-        output = model.generate(
-            tokens,
-            max_new_tokens=steps,
-            do_sample=False,
-            stop_at_eos=False,
-            verbose=False,
-            padding_side="left",
-            prepend_bos=inputs["prepend_bos"],
-            **extra,
-        )
-    return output[:, tokens.shape[1] :].tolist()
-
-
-def run_with_cache(lens, batch_size):
+def run_with_cache(lens, batch_size=32):
     """Batched `run_with_cache` on `resid_post`, keeping the last position and its prediction."""
     model, prompts, kept = lens.model, lens.residuals.prompts, []
     names = [f"blocks.{layer}.hook_resid_post" for layer in lens.layers]
@@ -108,7 +69,7 @@ def run_with_cache(lens, batch_size):
 
 
 def batched_svd(states, anchors):
-    """D and S from one batched SVD of every layer."""
+    """D and S from a single batched SVD of every layer."""
     rest = states - (states * anchors).sum(-1, keepdim=True) * anchors
     _, values, axes = torch.linalg.svd(rest - rest.mean(1, keepdim=True), full_matrices=False)
     return values, axes[:, :12], axes[:, 12:28]

@@ -1,6 +1,7 @@
 """Edits in the model's own calls, and the user's hooks in ours."""
 
 import pytest
+import tiny
 import torch
 
 import pdsf_lens as pdsf

@@ -26,7 +26,7 @@ Map = Callable[[Float[Tensor, "batch rank"], Int[Tensor, "batch"]], Float[Tensor
 
 
 @lru_cache(maxsize=16)
-def _own_rotations(
+def own_rotations(
     texts: tuple[str, ...], seed: int, rank: int, exact: bool
 ) -> Float[Tensor, "prompt rank rank"]:
     if not exact:
@@ -56,7 +56,7 @@ def _wide_rank(run: Run, bin: Bin) -> int:
 
 def _rotation(run: Run, rank: int) -> Map:
     if rank <= OWN_MATRIX:
-        q = _own_rotations(run.texts, run.seed, rank, run.subspaces.exact).to(run.mean)
+        q = own_rotations(run.texts, run.seed, rank, run.subspaces.exact).to(run.mean)
         return lambda c, prompts: einsum(q[prompts], c, "batch i j, batch j -> batch i")
     shared = _shared_rotation(run.seed, rank, run.mean.device).to(run.mean)
     before, after = _own_signs(run, rank, "before"), _own_signs(run, rank, "after")

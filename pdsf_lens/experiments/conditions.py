@@ -60,7 +60,7 @@ def named_edits(edits: Edit | Mapping[str, Edit]) -> dict[str, Edit]:
 
 def seeds_of(seeds: int | Sequence[int]) -> list[int]:
     """A list of seeds; a count means that many from 42 on."""
-    listed = range(SEED, SEED + seeds) if isinstance(seeds, Integral) else as_list(seeds)
+    listed = range(SEED, SEED + int(seeds)) if isinstance(seeds, Integral) else as_list(seeds)
     if not listed:
         raise ValueError(f"seeds is a count from 1, or a list of seeds; got {seeds!r}.")
     return list(dict.fromkeys(map(check_seed, listed)))

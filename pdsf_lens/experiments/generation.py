@@ -117,7 +117,9 @@ def _result(
         [row[: len(ids)].tolist() for row, ids in zip(*pair, strict=True)]
         for pair in zip(pushes, tokens, strict=True)
     ]
-    by_name = [dict(zip(names, values, strict=True)) for values in (tokens, texts, trimmed, marks)]
+    by_name: list[dict[str, Any]] = [
+        dict(zip(names, values, strict=True)) for values in (tokens, texts, trimmed, marks)
+    ]
     return Generation(frame, provenance, list(prompts.texts), *by_name)
 
 

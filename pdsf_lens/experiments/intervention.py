@@ -132,9 +132,9 @@ class Intervention:
         ids, known = rows.ids[slots], self._shares.get((index, layer))
         if known is None or not (np.array_equal(known[0], slots) and np.array_equal(known[1], ids)):
             places = np.stack([slots, ids, self._batch[ids % n]])
-            on_device = torch.from_numpy(places).to(self._anchors.device)
-            frames = self._frames(index, layer, self._anchors[on_device[1] % n])
-            known = self._shares[index, layer] = slots, ids, _Share(*on_device, frames)
+            place, row, prompt = torch.from_numpy(places).to(self._anchors.device)
+            frames = self._frames(index, layer, self._anchors[row % n])
+            known = self._shares[index, layer] = slots, ids, _Share(place, row, prompt, frames)
         return known[2]
 
     def _frames(self, index: int, layer: int, anchors: Float[Tensor, "row d_model"]) -> Frames:

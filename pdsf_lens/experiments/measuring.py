@@ -43,7 +43,7 @@ def frame_of(estimates: Iterable[Estimate], blocks: Sequence[int]) -> pd.DataFra
     found = list(estimates)
     keys = [e.key if isinstance(e.key, tuple) else (e.key, None) for e in found]
     columns: dict[str, Any] = {"layer": np.tile(blocks, len(found))}
-    labels = {
+    labels: dict[str, list[Any]] = {
         "bin": [key[0] for key in keys],
         "variant": [e.variant for e in found],
         "estimator": [key[1] for key in keys],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -135,7 +136,7 @@ class Subspaces:
 
 def named_bins(bins: str | Iterable[str]) -> list[str]:
     """One bin or several, for a table that has to call each by a name."""
-    names = [bins] if isinstance(bins, str | Tensor) else list(bins)
+    names: list[Any] = [bins] if isinstance(bins, str | Tensor) else list(bins)
     if not names or not all(isinstance(name, str) and name in BINS for name in names):
         raise ValueError(
             f"Unknown bins {bins!r:.60}. Name some of {', '.join(BINS)}; for directions of your "

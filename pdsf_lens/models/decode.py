@@ -62,7 +62,7 @@ def decode(
     """
     model, n, device = context.model, len(context), context.model.device
     rows = Rows.first(copies * n, steps, device)
-    stops = torch.tensor(stop_tokens(model), device=device)
+    stops = torch.tensor(stop_tokens(model), dtype=torch.long, device=device)
     every = CHECK_EVERY["cpu" if device.type == "cpu" else "accelerator"]
     # Column 0 holds the prompt's last token, so each step reads one column and writes the next.
     tokens = context.tokens[rows.index % n, -1:].repeat(1, steps + 1)

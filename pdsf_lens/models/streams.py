@@ -90,7 +90,7 @@ class Reader:
 
     def __init__(self, model: Model, ids: Sequence[Ids]) -> None:
         self.model, self.ids = model, ids
-        shared = len(os.path.commonprefix([row[:-1] for row in ids]))  # type: ignore[type-var]
+        shared = len(os.path.commonprefix([row[:-1] for row in ids]))
         self.shared = shared if model.fast and len(ids) > 1 and shared >= MIN_OPENING else 0
         self._opening = KeyValues(self.shared)
         if self.shared:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -42,7 +44,7 @@ def by_layer(frame: pd.DataFrame, *, title: str, axis: str, facet: str, share_y:
         for variant, curve in panel.groupby("variant", sort=False):
             if variant == "observed":
                 line = {"color": BIN_COLOURS[curve["bin"].iloc[0]], "width": 2.5}
-                marks = {"mode": "lines+markers", "marker": {"size": 5}}
+                marks: dict[str, Any] = {"mode": "lines+markers", "marker": {"size": 5}}
                 add_curve(figure, curve, "layer", _legend_name(curve), line, col=col, **marks)
             else:
                 k = controls.index(variant) % len(CONTROL_COLOURS)
@@ -83,7 +85,10 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
                 continue
             add_curve(figure, curve, "axis", "observed", {"color": "#bbbbbb"}, legend=False)
             for bin, part in curve.groupby("bin", sort=False):
-                style = {"mode": "markers", "marker": {"size": 7 if span == 1 else 10}}
+                style: dict[str, Any] = {
+                    "mode": "markers",
+                    "marker": {"size": 7 if span == 1 else 10},
+                }
                 name = f"observed, {'in' if span == 1 else 'starting in'} {bin}"
                 add_curve(figure, part, "axis", name, {"color": BIN_COLOURS[bin]}, **style)
         d, s = rows["rank_D"].iloc[0], rows["rank_S"].iloc[0]

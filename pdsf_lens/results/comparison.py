@@ -62,8 +62,8 @@ class Comparison(Result):
             value, low, high = statistics.interval(self._survival(rows))
             columns = {"step": range(len(value)), "value": value, "low": low, "high": high}
             curves.append(pd.DataFrame(labels | columns))
-        columns = [*self._keys, "step", "value", "low", "high"]
-        return pd.concat(curves, ignore_index=True) if curves else pd.DataFrame(columns=columns)
+        names = [*self._keys, "step", "value", "low", "high"]
+        return pd.concat(curves, ignore_index=True) if curves else pd.DataFrame(columns=names)
 
     def summary(self) -> pd.DataFrame:
         """A row per condition and layer, with 95% intervals.

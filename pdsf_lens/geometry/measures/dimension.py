@@ -31,7 +31,7 @@ def _estimators(variances: Float[Tensor, "layer k"]) -> dict[str, Float[Tensor, 
 
 
 def _widths(cloud: Cloud) -> Table:
-    table = {}
+    table: dict[tuple[str, str], Tensor] = {}
     for bin, start in cloud.starts.items():
         tail = after(cloud.axes.variances, start)
         table |= {(bin, name): value for name, value in _estimators(tail).items()}

@@ -49,7 +49,7 @@ def energy(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     width = cloud.states.shape[-1] - cloud.centred
     line = torch.full_like(cloud.ranks["D"], cloud.subspaces.anchored)
     ranks = {"P": line, "D": cloud.ranks["D"], "S": cloud.ranks["S"]}
-    ranks["F"] = width - sum(ranks.values())
+    ranks["F"] = width - line - ranks["D"] - ranks["S"]
     yield from points("null", {bin: _present(rank.double()) / width for bin, rank in ranks.items()})
 
 

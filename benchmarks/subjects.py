@@ -1,0 +1,67 @@
+"""The models to time: real ones by name, or Llama shapes with random weights and no download."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+import pdsf_lens as pdsf
+
+FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+SHAPES = {"toy": (3, 128, 256, 4, 2), "1B": (16, 2048, 8192, 32, 8), "8B": (32, 4096, 14336, 32, 8)}
+
+
+@dataclass
+class Subject:
+    """One set of weights as a bridge, in plain Transformers and, if it loads, as a hooked model."""
+
+    bridge: Any
+    plain: Any
+    hooked: Any
+    prompts: pdsf.PromptSet
+    many_prompts: pdsf.PromptSet
+
+
+def real(name, device, dtype):
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
+    try:
+        hooked = pdsf.load(name, device=device, dtype=dtype, hooked=True)
+    except (ImportError, ValueError):  # TransformerLens 4, or a name that it does not list
+        hooked = None
+    bridge, sets = pdsf.load(name, device=device, dtype=dtype), pdsf.prompts
+    return Subject(bridge, plain.to(device).eval(), hooked, sets.narrative(), sets.factual())
+
+
+def random(shape, device, dtype):
+    """Prompts are 48 random tokens, which share no opening."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    vocab = 1000 if shape == "toy" else 128_256
+
+    def build(attention):
+        torch.manual_seed(0)
+        config = LlamaConfig(
+            vocab_size=vocab, **dict(zip(FIELDS.split(), SHAPES[shape], strict=True))
+        )
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation=attention
+            ).eval()
+
+    entries = {"<s>": 0} | {f"t{i}": i for i in range(1, vocab)}
+    words = Tokenizer(models.WordLevel(entries, unk_token="<s>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="<s>")
+    tokenizer.init_kwargs |= {"name_or_path": shape, "add_bos_token": True}
+    inner = build("eager")  # a bridge takes over the model that it wraps, so each side has its own
+    bridge = build_bridge_from_module(
+        inner, "LlamaForCausalLM", hf_config=inner.config, tokenizer=tokenizer
+    )
+    ids = np.random.default_rng(0).integers(1, vocab, (224, 47))
+    prompts = pdsf.PromptSet(
+        [" ".join(f"t{i}" for i in row) for row in ids], [i // 8 for i in range(224)]
+    )
+    return Subject(bridge, build("sdpa"), None, prompts[:96], prompts)

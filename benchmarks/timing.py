@@ -1,0 +1,60 @@
+"""Time and peak memory of one call."""
+
+import ctypes
+import gc
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+
+@dataclass
+class Timing:
+    """Seconds of the first call and of the best later one, and the first call's peak megabytes."""
+
+    first: float
+    warm: float
+    peak: float
+    result: Any
+
+
+def _seconds(call):
+    start = time.perf_counter()
+    result = call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def _with_peak(call):
+    """The growth of GPU memory if a GPU is in use, and otherwise of resident memory."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return *_seconds(call), torch.cuda.max_memory_allocated() - before
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)  # so that earlier calls' freed memory is not reused unseen
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample():
+        while not done.wait(0.02):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        return *_seconds(call), max(samples) - samples[0]
+    finally:
+        done.set()
+
+
+def measure(call, *, repeats=1, scale=1):
+    """Short calls are repeated up to four more times. `scale` extrapolates from a sample."""
+    first, result, peak = _with_peak(call)
+    later = [_seconds(call)[0] for _ in range(repeats + 4 * (first < 2 and repeats > 0))]
+    return Timing(first * scale, min(later, default=first) * scale, peak / 2**20, result)
