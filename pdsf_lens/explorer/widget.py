@@ -8,8 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from pdsf_lens.experiments.conditions import FIRST_SEED
-from pdsf_lens.experiments.layers import block_of
+from pdsf_lens.arguments import SEED, block_of
 from pdsf_lens.explorer import choices, parts
 from pdsf_lens.geometry.subspaces import BINS
 from pdsf_lens.results.generation import Generation
@@ -57,7 +56,7 @@ class Explorer(widgets.VBox):
         self.strength = _control(
             widgets.FloatSlider, "strength", "260px", value=1, max=2, step=0.05, **late
         )
-        self.seed = _control(widgets.IntText, "seed", "110px", value=FIRST_SEED, **late)
+        self.seed = _control(widgets.IntText, "seed", "110px", value=SEED, **late)
         settings = [self.layer, self.bin, self.edit, self.strength, self.seed]
         for control in (self.prompt, *settings):
             control.observe(self._refresh, "value")
