@@ -1,5 +1,6 @@
 """Studies: resuming, sharing out, failing in part, and never mixing up results."""
 
+import json
 import os
 import shutil
 import signal
@@ -170,6 +171,19 @@ def test_each_process_loads_on_its_own_gpu(models, tmp_path, loads, monkeypatch)
     study(tmp_path / "spread", models[0], *QUICK, "--device-map", "auto")
     placed = [(options.get("device"), options.get("device_map")) for options in loads]
     assert placed == [("cuda:3", None), (None, "auto")]
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="disk offload needs TransformerLens 4")
+def test_a_model_partly_on_disk_gives_the_same_study(whole, models, tmp_path):
+    kept = ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"]
+    blocks = {f"model.layers.{n}": "disk" if n % 2 else "cpu" for n in range(tiny.LAYERS)}
+    placement = ["--device-map", json.dumps(dict.fromkeys(kept, "cpu") | blocks)]
+    assert study(tmp_path, models[0], *OPTIONS, *placement, "--offload-folder", tmp_path / "w") == 0
+    (saved,) = tmp_path.glob("runs/*/*/generation.pdsf")
+    assert (
+        pdsf.Result.load(saved).tokens
+        == pdsf.Result.load(whole / saved.relative_to(tmp_path)).tokens
+    )
 
 
 def test_each_model_is_loaded_once_and_freed_before_the_next(models, tmp_path, loads):
