@@ -9,7 +9,7 @@ html_title = f"{project} {release}"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build"]
 myst_heading_anchors = 3
-smartquotes = False  # prompts and variant names are quoted as they are typed
+smartquotes_action = "D"  # dashes only: prompts and names keep the quotes that they are typed with
 
 # Docstrings put code between single backticks, as Markdown does.
 default_role = "literal"
@@ -22,3 +22,19 @@ toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_show_copyright = False
 html_show_sourcelink = False
+html_theme_options = {"light_css_variables": {"code-font-size": "0.73rem"}}  # 100 columns fit
+
+STYLE = """<style>
+article table.docutils { width: 100%; }
+article table.docutils th { text-align: left; }
+article td:first-child code { white-space: nowrap; }
+article .highlight pre { white-space: pre-wrap; }
+</style>"""
+
+
+def add_style(app, page, template, context, doctree):
+    context["metatags"] = context.get("metatags", "") + STYLE
+
+
+def setup(app):
+    app.connect("html-page-context", add_style)
