@@ -69,12 +69,12 @@ def test_the_control_pushes_as_hard_as_a_rotation_in_another_direction(explorer,
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_every_edit_acts_on_every_bin_but_a_line_cannot_rotate(model, prompts, edit):
+def test_every_edit_acts_on_every_bin_but_a_line_cannot_be_scrambled(model, prompts, edit):
     explorer = pdsf.fit(model, prompts, layers=1).explore(PROMPT, max_new_tokens=3)
     explorer.edit.value = edit
     for bin in BINS:
         explorer.bin.value = bin
-        assert (explorer.error is not None) == ((edit, bin) == ("rotate", "P"))
+        assert (explorer.error is not None) == (bin == "P" and edit in ("rotate", "mix"))
         if bin != "P":
             assert max(explorer.run.pushes[f"{edit} {bin}"][0]) > 1e-3
 
@@ -97,7 +97,7 @@ def test_the_parts_are_those_of_the_chosen_prompt_and_layer(model, lens, explore
         ("prompt", " ", "Type a prompt", False),
         ("prompt", "word " * 400, "context", False),
         ("bin", "P", "cannot be rotated", True),
-        ("seed", -1, "A seed is", True),
+        ("seed", -1, "A seed", True),
     ],
     ids=["empty", "too long", "rotating P", "negative seed"],
 )
