@@ -1,8 +1,10 @@
 """The report: its verdicts, its page, and the paper's settings."""
 
+import base64
 import json
 import re
 import shutil
+import zlib
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -39,16 +41,16 @@ class Page(HTMLParser):
         self.feed(content.decode())
 
     def handle_starttag(self, tag, attrs):
-        self._open = (tag, dict(attrs))
-        self.tags.append(self._open)
+        self._open = tag
+        self.tags.append((tag, dict(attrs)))
+        if packed := dict(attrs).get("data-figure"):
+            self.figures.append(json.loads(zlib.decompress(base64.b64decode(packed))))
 
     def handle_endtag(self, tag):
         self._open = None
 
     def handle_data(self, data):
-        if self._open == ("script", {"type": "application/json"}):
-            self.figures.append(json.loads(data))
-        elif self._open is None or self._open[0] not in ("script", "style"):
+        if self._open not in ("script", "style"):
             self.text += data
 
 
@@ -125,7 +127,7 @@ def test_many_long_prompts_do_not_swell_the_page(findings):
         ),
         "generation": replace(run, frame=many(run.frame), prompts=texts, **spread),
     }
-    assert len(page.render([Findings(replace(findings.about, prompts=count), large)])) < 7.5e6
+    assert len(page.render([Findings(replace(findings.about, prompts=count), large)])) < 6e6
 
 
 def test_sections_that_cannot_apply_say_why(model):

@@ -102,7 +102,8 @@ def test_the_page_compares_the_models_and_links_their_reports(whole, models):
         zip(models, (96, 64), strict=True)
     )
     assert claims.query("claim == 'Narrow D and S'")["control_value"].notna().all()
-    assert "Widths of D and S against model width" in content
+    assert "needs models of 3 widths; there are 2" in content
+    assert content.count("data-figure=") == 1 + claims.dropna(subset="value")["claim"].nunique()
     assert "&lt;i&gt;llama" in content
     assert "<i>llama" not in content
     reports = [path.as_posix() for path in results(whole) if path.name == "report.html"]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from typing import Any
 
 import jinja2
+import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from pdsf_lens.report.claims.verdicts import VERDICTS
@@ -31,16 +33,23 @@ def _policy(scripts: Sequence[str]) -> str:
     )
 
 
+def _packed(figure: go.Figure) -> str:
+    """A figure's JSON, which repeats itself a great deal, as `figures.js` unpacks it."""
+    return base64.b64encode(zlib.compress(figure.to_json().encode(errors="replace"))).decode()
+
+
 @cache
 def _templates(package: str) -> jinja2.Environment:
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(p) for p in (package, "pdsf_lens.report")])
-    return jinja2.Environment(
+    templates = jinja2.Environment(
         loader=loader,
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
+    templates.filters["packed"] = _packed
+    return templates
 
 
 def document(package: str, template: str, **content: Any) -> bytes:
