@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import sys
+
 from tqdm import tqdm
 
 
 def progress(total: int, description: str, unit: str) -> tqdm:
     """A bar that appears after a second and clears itself."""
     layout = "{desc}: {bar} {n:.0f}/{total:.0f} {unit}s [{elapsed}<{remaining}]"
-    return tqdm(total=total, desc=description, unit=unit, bar_format=layout, delay=1, leave=False)
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr  # which Jupyter paints red
+    return tqdm(
+        file=stream,
+        total=total,
+        desc=description,
+        unit=unit,
+        bar_format=layout,
+        delay=1,
+        leave=False,
+    )

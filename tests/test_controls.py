@@ -1,5 +1,7 @@
 """Controls both ways: they hold data with no structure, and planted structure escapes them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import textbook
@@ -76,6 +78,16 @@ def test_only_clustered_states_fold_more_than_the_gaussian_null(apart, folded):
     result = lens_of(clusters(0, apart=apart), ranks=RANKS).complexity()
     gap = row(result, bin="D", variant="null").value - row(result, bin="D").value
     assert gap > 0.15 if folded else abs(gap) < 0.05
+
+
+@pytest.mark.parametrize("d", [40, 200])
+def test_gaussian_nulls_hold_gaussian_data(d):
+    states = np.random.default_rng(0).standard_normal((30, 96, d)) * np.logspace(0, -1, d) + 0.2
+    lens = lens_of({"states": states}, anchor="none")
+    assert all(covered(lens.complexity(), "null", bin) >= 0.8 for bin in "DSF")
+    shell = lens.shell()
+    thickness = replace(shell, frame=shell.frame.query("estimator == 'coefficient of variation'"))
+    assert covered(thickness, "null", "state") >= 0.8
 
 
 def test_only_an_anchor_among_the_main_axes_escapes_the_angles_null():

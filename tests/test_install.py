@@ -36,5 +36,7 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(source, tmp_pa
 
 
 def test_the_benchmarks_peers_make_the_same_tokens():
-    printed = run(sys.executable, ROOT / "benchmarks" / "speed.py", "toy", "--only", "single", "fit")
+    printed = run(
+        sys.executable, ROOT / "benchmarks" / "speed.py", "toy", "--only", "single", "fit"
+    )
     assert printed.count("| 2 of 2 |") == 2

@@ -174,6 +174,8 @@ def test_directions_that_the_user_sets_are_the_ones_used(lens):
     changed = pdsf.fit(replace(lens.residuals, directions=own))
     assert_close(changed.decompose().P[0].cpu(), lens.residuals.states[0].cpu() * own)
     assert_close(changed.split(lens.residuals.states[0], 0, own).D, changed.decompose().D[0])
+    with pytest.raises(ValueError, match="directions of your own"):
+        pdsf.fit(lens.model, replace(lens.residuals, directions=own)).generate("Hi")
 
 
 def test_a_push_leaves_out_what_layer_norm_cannot_see(prompts):

@@ -31,7 +31,7 @@ from pdsf_lens.geometry.cloud import Cloud
 from pdsf_lens.geometry.pca import rank_of, unit
 from pdsf_lens.geometry.subspaces import RANK_BOUNDS, Subspaces, visible
 from pdsf_lens.geometry.threads import side_by_side
-from pdsf_lens.models.base import Model
+from pdsf_lens.models.base import Model, tolerance_of
 from pdsf_lens.models.capture import capture
 from pdsf_lens.models.head import Head
 from pdsf_lens.models.loading import wrap
@@ -44,6 +44,8 @@ MIN_PROMPTS = 3
 CHUNK = {"cpu": 3 * 2**17, "accelerator": 2**27}
 # With more prompts than this, one layer keeps every core busy.
 SMALL = 512
+# How many prompts are run or looked up again to check that a model fits a lens.
+PROBES = 8
 T = TypeVar("T")
 
 
@@ -111,6 +113,8 @@ def for_model(
             raise ValueError(
                 f"These residuals were captured with {name}={source[name]}. Leave it out."
             )
+    if residuals.held_anchors() is not residuals.anchors:  # the user's own directions
+        source.pop("model", None)
     residuals = replace(residuals, source=source)
     if "model" in source or residuals.states.shape[-1] != model.d_model:
         return residuals
@@ -243,6 +247,21 @@ class Fit:
     @cached_property
     def _means(self) -> Float[Tensor, "layer d_model"]:
         return visible(self.residuals.states.mean(dim=1), centred=self.centred)
+
+    def anchored_on_tokens(self, head: Head) -> bool:
+        """Whether the fitted anchors are their tokens' directions, as new prompts' will be."""
+        tokens, model = self.residuals.tokens, head.model
+        if tokens is None:
+            return self.anchor == "none"
+        looked_up = head.directions(tokens[:PROBES], raw=self.method == "paper").to(self.directions)
+        return bool(
+            (looked_up - self.directions[:PROBES]).norm(dim=-1).max() <= self.tolerance(model)
+        )
+
+    def tolerance(self, model: Model) -> float:
+        """How far rounding, in the fit or in `model`, may move a state relative to its norm."""
+        fitted_in = getattr(torch, self.residuals.source.get("dtype", model.dtype_name))
+        return max(model.tolerance, tolerance_of(fitted_in))
 
     def model(self) -> Model:
         """The model's adapter, for work that cannot be done from the residuals alone."""

@@ -121,7 +121,6 @@ class Residuals:
         """States from `model`, with the directions of each named set of tokens."""
         head, raw = Head(model), not model.processed
         anchors = {name: Anchor.of(head, ids, raw=raw) for name, ids in tokens.items()}
-        dtype = str(model.dtype).removeprefix("torch.")
         return cls(
             states,
             tokens["predicted"],
@@ -129,7 +128,12 @@ class Residuals:
             n_layers=model.n_layers,
             layer_norm=model.layer_norm,
             anchors=anchors,
-            source={"model": model.name, "revision": model.revision, "dtype": dtype, **source},
+            source={
+                "model": model.name,
+                "revision": model.revision,
+                "dtype": model.dtype_name,
+                **source,
+            },
             **labels,
         )
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 
 from pdsf_lens import storage
 from pdsf_lens.experiments.anchors import processed_error
-from pdsf_lens.experiments.fitting import Fit
+from pdsf_lens.experiments.fitting import PROBES, Fit
 from pdsf_lens.experiments.residuals import Residuals
 from pdsf_lens.geometry.subspaces import visible
-from pdsf_lens.models.base import Model, tolerance_of
+from pdsf_lens.models.base import Model
 from pdsf_lens.models.capture import capture, rank_tokens
 from pdsf_lens.models.head import Head
 
-PROBES = 8
 SAVED = ("method", "anchor", "ranks", "versions", "bases", "dynamic")
 
 
@@ -45,10 +43,13 @@ def check_model(fit: Fit) -> None:
         if fit.method == "paper" and model.processed:
             raise processed_error(model.name)
         if (difference := _difference(fit, model)) is not None:
+            dtype = residuals.source.get("dtype")
+            same = "" if dtype in (None, model.dtype_name) else f", in {dtype}"
+            same += "" if model.fast else ", with the same hooks"
             raise ValueError(
                 f"This lens was fitted on {residuals.source.get('model', 'other activations')}, "
                 f"and {model.name} is another model: {difference}. Pass the model that it was "
-                f"fitted on{'' if model.fast else ', with the same hooks'}, or fit a new lens."
+                f"fitted on{same}, or fit a new lens."
             )
 
 
@@ -60,7 +61,7 @@ def _difference(fit: Fit, model: Model) -> str | None:
         return f"its layers and width are {model.n_layers, model.d_model}, not {fitted}"
     if "model" not in source:  # the user's own tensors, of which no more is known
         return None
-    tolerance = max(model.tolerance, tolerance_of(getattr(torch, source["dtype"])))
+    tolerance = fit.tolerance(model)
     anchor = residuals.anchors["predicted"]
     assert anchor.tokens is not None
     if anchor.tokens.max() >= model.cfg.d_vocab:

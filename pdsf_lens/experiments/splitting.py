@@ -64,6 +64,11 @@ def anchors_of(
     fit: Fit, head: Head, final: Float[Tensor, "prompt d_model"], texts: Sequence[str]
 ) -> Float[Tensor, "prompt d_model"]:
     """The directions of any prompts' anchors, chosen as the fit chose its own."""
+    if not fit.anchored_on_tokens(head):
+        raise ValueError(
+            "This lens is anchored on directions of your own, so the model cannot supply anchors "
+            "for it. Use lens.split(tensor, layer, directions), or give Residuals tokens= alone."
+        )
     if fit.anchor != "given":
         named = standard_tokens(head.model, final, texts)
         return directions_of(fit, head, named.get(fit.anchor, named["predicted"]))

@@ -6,6 +6,7 @@ import hashlib
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -39,3 +40,13 @@ def paper_draw(seed: int, rows: int, columns: int) -> Float[Tensor, "rows column
     """The paper's draw: NumPy's QR of legacy normals, with no sign correction."""
     gaussian = np.random.RandomState(seed).randn(rows, columns).astype(np.float32)
     return torch.from_numpy(np.linalg.qr(gaussian)[0])
+
+
+def unit_scores(rng: np.random.Generator, n: int, k: int, *, like: Tensor) -> Float[Tensor, "n k"]:
+    """Gaussian scores made like real principal scores: centred, uncorrelated and of length one.
+
+    Scaled by a cloud's singular values, they have exactly its covariance. Plain draws would add
+    sampling error to that, and bias every control built on them. Columns past n − 1 are zero.
+    """
+    gaussian = normal(rng, min(k, n - 1), n, like=like).T
+    return F.pad(haar(gaussian - gaussian.mean(dim=0)), (0, k - gaussian.shape[1]))

@@ -54,6 +54,7 @@ class Model(ABC):
         self.layer_norm = str(self.cfg.normalization_type).startswith("LN")
         weight = next(module.embed.parameters())
         self.dtype, self.tolerance = weight.dtype, tolerance_of(weight.dtype)
+        self.dtype_name = str(self.dtype).removeprefix("torch.")
         self.device = torch.device(self.cfg.device) if weight.is_meta else weight.device
         self.fast = False
 

@@ -32,7 +32,7 @@ class Head:
 
         unembed = self.model.module.unembed
         with torch.no_grad(), align_module_device(getattr(unembed, "original_component", unembed)):
-            yield unembed.W_U.T
+            yield unembed.W_U.detach().T
 
     def _seen(self, vectors: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         return vectors - vectors.mean(dim=-1, keepdim=True) if self.model.layer_norm else vectors

@@ -59,7 +59,7 @@ def depth_map(summary: pd.DataFrame, value: str, label: str) -> go.Figure:
     conditions, layers = summary["condition"].unique(), summary["layer"].unique()
     height = max(320, 260 + 32 * len(conditions))
     figure = panels("Where each edit acts", names, x="edited layer", y="condition", height=height)
-    numeric = summary["layer"].dtype.kind == "i" and len(set(pd.Series(layers).diff()[1:])) == 1
+    numeric = summary["layer"].dtype.kind == "i" and set(pd.Series(layers).diff()[1:]) == {1}
     for col, (column, scale) in enumerate(((value, "Viridis"), ("push", "Greys")), start=1):
         grid = summary.pivot(index="condition", columns="layer", values=column)
         left, right = figure.get_subplot(1, col).xaxis.domain

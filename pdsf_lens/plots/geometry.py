@@ -18,7 +18,19 @@ from pdsf_lens.plots.style import (
     whole_ticks,
 )
 
-CONTROL_COLOURS = (CONTROL, "#000000", "#882255", "#999999", "#332288")
+# A control looks the same in every figure. Those that share a look never share a measure.
+_LOOKS = {
+    ("#555555", "dash"): ("null", "random bin"),
+    ("#000000", "dot"): ("no anchor", "isotropic", "split-half", "variance"),
+    ("#882255", "dashdot"): ("surrogate", "shifted PCA", "corrected"),
+    ("#332288", "longdash"): ("held-out", "shuffled", "within groups"),
+    ("#999933", "longdashdot"): ("equal rank", "between groups"),
+}
+CONTROL_LINES = {
+    variant: {"color": colour, "dash": dash, "width": 1.4}
+    for (colour, dash), variants in _LOOKS.items()
+    for variant in variants
+}
 
 
 def _legend_name(curve: pd.DataFrame) -> str:
@@ -39,7 +51,6 @@ def _only_once(figure: go.Figure) -> go.Figure:
 def by_layer(frame: pd.DataFrame, *, title: str, axis: str, facet: str, share_y: bool) -> go.Figure:
     """A panel per bin or estimator: what was observed in the bin's colour, controls dashed."""
     figure = panels(title, [*frame[facet].unique()], x="layer", y=axis, share_y=share_y)
-    controls = [variant for variant in frame["variant"].unique() if variant != "observed"]
     for col, (_, panel) in enumerate(frame.groupby(facet, sort=False), start=1):
         for variant, curve in panel.groupby("variant", sort=False):
             if variant == "observed":
@@ -47,9 +58,9 @@ def by_layer(frame: pd.DataFrame, *, title: str, axis: str, facet: str, share_y:
                 marks: dict[str, Any] = {"mode": "lines+markers", "marker": {"size": 5}}
                 add_curve(figure, curve, "layer", _legend_name(curve), line, col=col, **marks)
             else:
-                k = controls.index(variant) % len(CONTROL_COLOURS)
-                line = {"color": CONTROL_COLOURS[k], "dash": DASHES[k + 1], "width": 1.4}
-                add_curve(figure, curve, "layer", _legend_name(curve), line, col=col)
+                add_curve(
+                    figure, curve, "layer", _legend_name(curve), CONTROL_LINES[variant], col=col
+                )
     figure.update_layout(legend={"orientation": "h", "y": -0.25, "yanchor": "top"})
     return _only_once(figure.update_xaxes(**whole_ticks(frame["layer"], 4)))
 
@@ -80,8 +91,7 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
     for layer, rows in frame.groupby("layer"):
         for variant, curve in rows.groupby("variant", sort=False):
             if variant != "observed":
-                line = {"color": CONTROL, "dash": "dash", "width": 1.4}
-                add_curve(figure, curve, "axis", _legend_name(curve), line)
+                add_curve(figure, curve, "axis", _legend_name(curve), CONTROL_LINES[variant])
                 continue
             add_curve(figure, curve, "axis", "observed", {"color": "#bbbbbb"}, legend=False)
             for bin, part in curve.groupby("bin", sort=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +20,12 @@ def _templates() -> Any:
     import jinja2  # only displays need it
 
     loader = jinja2.PackageLoader("pdsf_lens.plots")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    # Every line break shows, and a run of them takes one line.
+    pages.filters["breaks"] = lambda text: re.sub(
+        r"\n+", lambda run: "↵" * len(run[0]) + "\n", text
+    )
+    return pages
 
 
 def table(title: str, frame: pd.DataFrame, reading: str) -> str:

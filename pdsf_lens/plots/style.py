@@ -99,6 +99,7 @@ def add_curve(
         edge = {"width": 0, "shape": line.get("shape", "linear"), "color": line["color"]}
         tint = "rgba({}, {}, {}, 0.14)".format(*hex_to_rgb(line["color"]))
         quiet = {"mode": "lines", "line": edge, "hoverinfo": "skip", "showlegend": False, **common}
+        quiet["zorder"] = -1  # behind every curve, not only its own
         figure.add_scatter(x=band[x], y=band["low"], **quiet)
         figure.add_scatter(x=band[x], y=band["high"], fill="tonexty", fillcolor=tint, **quiet)
         if len(band) == 1:  # a band of no width would be invisible

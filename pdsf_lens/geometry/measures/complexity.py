@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pdsf_lens.geometry.cloud import Cloud
-from pdsf_lens.geometry.draws import normal
+from pdsf_lens.geometry.draws import unit_scores
 from pdsf_lens.geometry.estimates import Controls, Estimate, Table, band, observed, points
 from pdsf_lens.geometry.pca import Axes, centre, rank_of, window
 
@@ -92,7 +92,7 @@ def complexity(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     def gaussian(rng: np.random.Generator) -> Table:
         pairs = zip(spreads.items(), rng.spawn(len(spreads)), strict=True)
         return {
-            bin: folding(normal(stream, spread.shape[-1], len(cloud), like=spread).T * spread)
+            bin: folding(unit_scores(stream, len(cloud), spread.shape[-1], like=spread) * spread)
             for (bin, spread), stream in pairs
         }
 

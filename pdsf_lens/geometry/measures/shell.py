@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.geometry.cloud import Cloud
-from pdsf_lens.geometry.draws import normal
+from pdsf_lens.geometry.draws import unit_scores
 from pdsf_lens.geometry.estimates import Controls, Estimate, Table, band, observed, points
 from pdsf_lens.geometry.pca import centre
 
@@ -39,7 +39,7 @@ def shell(cloud: Cloud, controls: Controls | None) -> Iterator[Estimate]:
     share = torch.full((layers,), 1 / (2 * d), dtype=torch.float64)
     yield from points("isotropic", _table(share.sqrt(), share))
     axes = cloud.plain_axes
-    root = (axes.directions(d) * (axes.variances[:, None] / (n - 1)).sqrt()).mT.to(cloud.states)
+    root = (axes.directions(d) * axes.variances[:, None].sqrt()).mT.to(cloud.states)
     mean = cloud.states.mean(dim=1, keepdim=True)
-    draws = (normal(rng, n, root.shape[1], like=root) for rng in controls.streams("gaussian"))
+    draws = (unit_scores(rng, n, root.shape[1], like=root) for rng in controls.streams("gaussian"))
     yield from band("null", (_thickness(mean + draw @ root) for draw in draws))
