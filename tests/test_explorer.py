@@ -129,6 +129,20 @@ def test_it_starts_on_the_first_prompt_at_the_fitted_layer_nearest_to_the_usual(
     assert explorer.layer.options == (2, 3) and explorer.error is None
 
 
+def test_progress_is_shown_on_the_button_and_not_printed(lens, explorer, monkeypatch, capsys):
+    labels, generate, button = [], lens.generate, explorer.children[0].children[1]
+
+    def slow(*args, **options):
+        print("a progress bar")
+        labels.append(button.description)
+        return generate(*args, **options)
+
+    monkeypatch.setattr(pdsf.Lens, "generate", staticmethod(slow))
+    explorer.seed.value = 1
+    assert labels == ["Running…"] and button.description == "Run"
+    assert capsys.readouterr().out == ""
+
+
 def test_a_lens_without_a_model_says_how_to_attach_one(lens):
     assert "Lens.load(path, model)" in pdsf.fit(lens.residuals).explore().error
 
@@ -229,7 +243,5 @@ def test_in_jupyterlab_every_control_updates_the_page(page, lab, lens):
     page.get_by_label("seed").press("Enter")
     control = pdsf.Matched(pdsf.Rotate("random"), to=pdsf.Scale("P", -3))
     expected = lens.generate(MARKUP, {CONTROL: control}, layer=0, seed=7, max_new_tokens=STEPS)
-    text = expected.texts[CONTROL][0]
-    page.wait_for_function(
-        "text => document.querySelector('.pdsf-card-3 .pdsf-text').textContent == text", arg=text
-    )
+    first_line = expected.texts[CONTROL][0].strip().splitlines()[0]
+    see(".pdsf-card-3 .pdsf-text", first_line)

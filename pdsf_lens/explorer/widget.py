@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import redirect_stdout
 from html import escape
+from io import StringIO
 from typing import Any
 
 import ipywidgets as widgets
@@ -76,8 +78,9 @@ class Explorer(widgets.VBox):
     def _refresh(self, _: Any = None) -> None:
         self._button.description, self.run, self.error = "Running…", None, None
         try:
-            self._measure()
-            self._generate()
+            with redirect_stdout(StringIO()):  # progress bars would pile up in the notebook's log
+                self._measure()
+                self._generate()
         except (ValueError, RuntimeError) as error:  # a refused choice, or memory running out
             self.error = str(error)
         finally:
