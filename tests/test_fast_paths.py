@@ -132,3 +132,11 @@ def test_decoding_carries_on_when_recording_fails(prompts, monkeypatch):
     monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, refuse)
     assert_same(eager, results(lens, prompts))
     assert len(attempts) == 1
+
+
+def test_a_forward_method_that_the_user_replaced_is_the_one_used(prompts):
+    lens = pdsf.fit(tiny.bridge(), prompts)
+    before = lens.generate(prompts[:6], {}, max_new_tokens=1).tokens["baseline"]
+    lens.model.blocks[1].mlp.__dict__["forward"] = torch.zeros_like
+    expected = lens.model(**lens.inputs(prompts[:6]))[:, -1:].argmax(-1).tolist()
+    assert lens.generate(prompts[:6], {}, max_new_tokens=1).tokens["baseline"] == expected != before

@@ -7,14 +7,22 @@ from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import ClassVar, Literal
 
-import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step, describe
-from pdsf_lens.geometry.draws import generator, haar, normal, paper_draw, signs
+from pdsf_lens.geometry.draws import (
+    gaussian,
+    generator,
+    haar,
+    normal,
+    paper_draw,
+    per_text,
+    permutation,
+    signs,
+)
 from pdsf_lens.geometry.parts import Parts
 from pdsf_lens.geometry.subspaces import Bin, check_bin
 
@@ -31,8 +39,7 @@ def own_rotations(
 ) -> Float[Tensor, "prompt rank rank"]:
     if not exact:
         return torch.stack([paper_draw(seed + i, rank, rank) for i in range(len(texts))])
-    draws = [generator(seed, "rotation", text).standard_normal((rank, rank)) for text in texts]
-    return haar(torch.from_numpy(np.stack(draws)))
+    return haar(per_text(gaussian, texts, seed, "rotation", rank, rank))
 
 
 @lru_cache(maxsize=4)
@@ -42,7 +49,7 @@ def _shared_rotation(seed: int, rank: int, device: torch.device) -> Float[Tensor
 
 
 def _own_signs(run: Run, rank: int, label: str) -> Float[Tensor, "prompt rank"]:
-    return torch.stack([signs(generator(run.seed, label, t), rank) for t in run.texts]).to(run.mean)
+    return per_text(signs, run.texts, run.seed, label, rank).to(run.mean)
 
 
 def _wide_rank(run: Run, bin: Bin) -> int:
@@ -116,8 +123,7 @@ class Mix(Builtin):
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's permutation and signs."""
         rank = _wide_rank(run, self.bin)
-        drawn = [generator(run.seed, "order", text).permutation(rank) for text in run.texts]
-        orders = torch.from_numpy(np.stack(drawn)).to(run.mean.device)
+        orders = per_text(permutation, run.texts, run.seed, "order", rank).to(run.mean.device)
         flips = _own_signs(run, rank, "flips")
 
         def mix(parts: Parts, step: Step) -> Tensor:

@@ -6,11 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step
-from pdsf_lens.geometry.draws import generator, normal
+from pdsf_lens.geometry.draws import gaussian, per_text
 from pdsf_lens.geometry.parts import Parts
 from pdsf_lens.geometry.pca import turn
 from pdsf_lens.geometry.subspaces import visible
@@ -34,8 +33,7 @@ class Turn(Builtin):
 
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's direction."""
-        streams = [generator(run.seed, "turn", text) for text in run.texts]
-        drawn = torch.stack([normal(rng, len(run.mean), like=run.mean) for rng in streams])
+        drawn = per_text(gaussian, run.texts, run.seed, "turn", len(run.mean)).to(run.mean)
         towards = visible(drawn, centred=run.subspaces.centred)
         angle = run.mean.new_tensor(2 * math.asin(self.push / 2))
         return lambda parts, step: turn(parts.state, towards[step.prompts], angle)

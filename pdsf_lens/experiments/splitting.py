@@ -191,4 +191,4 @@ def fit_dynamic(fit: Fit, blocks: Sequence[int], prompts: Any, steps: int | None
     for row, block in enumerate(blocks):
         bases = fit.subspaces([block]).at(0)
         parts = split(torch.cat([s[row] for s in states]), bases, torch.cat(anchors)[:, None])
-        fit.dynamic[block] = dynamic_basis(parts.F, torch.cat(live), bases.to(parts.state))
+        fit.dynamic[block] = dynamic_basis(parts.F, torch.cat(live), bases)

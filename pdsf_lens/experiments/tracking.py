@@ -81,23 +81,32 @@ def track(
         order = np.argsort(np.concatenate(indices))
         states, anchors, live = (torch.cat(pieces)[order] for pieces in zip(*found, strict=True))
         parts = split(states, setting.bases[block], rearrange(anchors, "p d -> p 1 d"), seed)
-        recorded = {"state": parts.state} | {bin: parts[bin] for bin in bins}
-    curves = {bin: _curves(recorded[bin], parts.state, live) for bin in bins}
+        recorded = {bin: parts[bin] for bin in bins}
+    edited = arms[0].condition if arms else None
+    provenance = fit.provenance(layers=[block], seed=seed, max_new_tokens=steps, edit=edited)
+    return _result(parts.state, recorded, live, provenance)
+
+
+def _result(
+    state: Float[Tensor, "prompt step d_model"],
+    parts: dict[str, Float[Tensor, "prompt step d_model"]],
+    live: Bool[Tensor, "prompt step"],
+    provenance: dict[str, Any],
+) -> Tracking:
+    curves = {bin: _curves(part, state, live) for bin, part in parts.items()}
     prompt, step = live.nonzero().T.cpu().numpy()
+    labels = {"prompt": prompt, "step": step, "layer": provenance["layers"][0]}
     frames = [
-        pd.DataFrame({"prompt": prompt, "step": step, "layer": block, "bin": bin}).assign(
+        pd.DataFrame(labels | {"bin": bin}).assign(
             **{name: curve[live].double().cpu().numpy() for name, curve in named.items()}
         )
         for bin, named in curves.items()
     ]
     static, tau = (value.cpu().numpy() for value in fit_decay(curves["F"]["cosine"], live))
-    edited = arms[0].condition if arms else None
+    kept = {"state": state} | parts
     return Tracking(
         pd.concat(frames, ignore_index=True),
-        fit.provenance(layers=[block], seed=seed, max_new_tokens=steps, edit=edited),
-        pd.DataFrame({"prompt": range(len(prompts)), "static_share": static, "time_constant": tau}),
-        {
-            name: torch.where(live[..., None], part, torch.nan).cpu()
-            for name, part in recorded.items()
-        },
+        provenance,
+        pd.DataFrame({"prompt": range(len(state)), "static_share": static, "time_constant": tau}),
+        {name: torch.where(live[..., None], part, torch.nan).cpu() for name, part in kept.items()},
     )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 
@@ -19,7 +21,7 @@ def generator(seed: int, *labels: object) -> np.random.Generator:
 
 def normal(rng: np.random.Generator, *shape: int, like: Tensor) -> Float[Tensor, "..."]:
     """Standard normal draws with the dtype and device of `like`."""
-    return torch.from_numpy(rng.standard_normal(shape)).to(like)
+    return gaussian(rng, *shape).to(like)
 
 
 def signs(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
@@ -27,19 +29,37 @@ def signs(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
     return torch.from_numpy(rng.integers(0, 2, shape) * 2.0 - 1.0)
 
 
-def haar(gaussian: Float[Tensor, "*batch n k"]) -> Float[Tensor, "*batch n k"]:
+def permutation(rng: np.random.Generator, size: int) -> Int[Tensor, "size"]:
+    """A uniformly random order."""
+    return torch.from_numpy(rng.permutation(size))
+
+
+def gaussian(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
+    """Standard normal draws in float64."""
+    return torch.from_numpy(rng.standard_normal(shape))
+
+
+@lru_cache(maxsize=8)  # every batch and layer of a call asks for the same draws
+def per_text(
+    draw: Callable[..., Tensor], texts: tuple[str, ...], seed: int, label: str, *shape: int
+) -> Shaped[Tensor, "prompt ..."]:
+    """A draw for each text, which depends on no other text."""
+    return torch.stack([draw(generator(seed, label, text), *shape) for text in texts])
+
+
+def haar(columns: Float[Tensor, "*batch n k"]) -> Float[Tensor, "*batch n k"]:
     """Turn Gaussian columns into uniformly distributed orthonormal ones.
 
     QR alone is not uniform, since its sign convention favours some directions.
     """
-    q, r = torch.linalg.qr(gaussian)
+    q, r = torch.linalg.qr(columns)
     return q * r.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
 def paper_draw(seed: int, rows: int, columns: int) -> Float[Tensor, "rows columns"]:
     """The paper's draw: NumPy's QR of legacy normals, with no sign correction."""
-    gaussian = np.random.RandomState(seed).randn(rows, columns).astype(np.float32)
-    return torch.from_numpy(np.linalg.qr(gaussian)[0])
+    drawn = np.random.RandomState(seed).randn(rows, columns).astype(np.float32)
+    return torch.from_numpy(np.linalg.qr(drawn)[0])
 
 
 def unit_scores(rng: np.random.Generator, n: int, k: int, *, like: Tensor) -> Float[Tensor, "n k"]:
@@ -48,5 +68,5 @@ def unit_scores(rng: np.random.Generator, n: int, k: int, *, like: Tensor) -> Fl
     Scaled by a cloud's singular values, they have exactly its covariance. Plain draws would add
     sampling error to that, and bias every control built on them. Columns past n − 1 are zero.
     """
-    gaussian = normal(rng, min(k, n - 1), n, like=like).T
-    return F.pad(haar(gaussian - gaussian.mean(dim=0)), (0, k - gaussian.shape[1]))
+    drawn = normal(rng, min(k, n - 1), n, like=like).T
+    return F.pad(haar(drawn - drawn.mean(dim=0)), (0, k - drawn.shape[1]))

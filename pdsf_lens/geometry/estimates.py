@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pdsf_lens.arguments import SEED, check_seed, whole_number
 from pdsf_lens.geometry.cloud import Cloud
-from pdsf_lens.geometry.draws import generator
+from pdsf_lens.geometry.draws import generator, permutation
 
 # The smallest and largest of 39 draws enclose a 40th with probability 38/40.
 MIN_DRAWS = 39
@@ -59,7 +59,7 @@ class Controls:
 
     def permutations(self, size: int) -> Iterator[Int[Tensor, "size"]]:
         """One shuffled order per draw."""
-        return (torch.from_numpy(rng.permutation(size)) for rng in self.streams("permutation"))
+        return (permutation(rng, size) for rng in self.streams("permutation"))
 
 
 def points(variant: str, table: Table) -> Iterator[Estimate]:
@@ -101,7 +101,7 @@ def observed(
     from scipy.special import stdtrit  # slow to import, and only intervals need it
 
     folds = min(FOLDS, len(cloud))
-    fold = torch.from_numpy(generator(controls.seed, "folds").permutation(len(cloud))) % folds
+    fold = permutation(generator(controls.seed, "folds"), len(cloud)) % folds
     refits = _stacked(statistic(cloud.subset(torch.where(fold != k)[0])) for k in range(folds))
     for key, value in table.items():
         error = ((folds - 1) * refits[key].var(dim=0, correction=0)).sqrt()

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pdsf_lens.geometry.draws import generator, haar, normal, paper_draw
+from pdsf_lens.geometry.draws import gaussian, generator, haar, paper_draw
 from pdsf_lens.geometry.pca import centre, fix_signs, rank_of
 
 PARTS = ("P", "D", "S", "F")
@@ -44,8 +44,8 @@ def _random_basis(seed: int, d_model: int, exact: bool, centred: bool) -> Float[
     rank = min(RANDOM_RANK, d_model - 2)
     if not exact:
         return paper_draw(seed, d_model, rank)
-    gaussian = normal(generator(seed, "random bin"), d_model, rank, like=torch.empty(0).double())
-    return fix_signs(haar(centre(gaussian) if centred else gaussian))
+    drawn = gaussian(generator(seed, "random bin"), d_model, rank)
+    return fix_signs(haar(centre(drawn) if centred else drawn))
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,13 @@ LIBRARIES = ("transformers.", "transformer_lens.model_bridge.generalized_compone
 
 
 def has_user_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether anything that the user registered would run in a forward pass."""
+    """Whether anything that the user registered or patched in would run in a forward pass."""
     for module in modules:
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if any(not str(getattr(hook, "__module__", "")).startswith(LIBRARIES) for hook in hooks):
+        if "forward" in vars(module) and "_hf_hook" not in vars(module):  # not by accelerate
+            hooks.append(module.forward)
+        functions = (getattr(hook, "func", hook) for hook in hooks)  # seen through `partial`
+        if any(not str(getattr(f, "__module__", "")).startswith(LIBRARIES) for f in functions):
             return True
     return False
 

@@ -200,7 +200,7 @@ class PromptSet:
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A new table indexed by `prompt`: `text`, `group` if any, and a column per factor.
+        """A new table indexed by `prompt`, with `text`, any `group` and a column per factor.
 
         >>> list(PromptSet(["a", "b"], ["x", "y"], {"formal": [0, 1]}).frame.columns)
         ['text', 'group', 'formal']
