@@ -102,7 +102,7 @@ def test_the_page_compares_the_models_and_links_their_reports(whole, models):
         zip(models, (96, 64), strict=True)
     )
     assert claims.query("claim == 'Narrow D and S'")["control_value"].notna().all()
-    assert "needs models of 3 widths; there are 2" in content
+    assert "A trend needs 3 model widths" in content
     assert content.count("data-figure=") == 1 + claims.dropna(subset="value")["claim"].nunique()
     assert "&lt;i&gt;llama" in content
     assert "<i>llama" not in content
@@ -257,6 +257,7 @@ def test_any_change_gets_new_results_and_keeps_the_old(tmp_path, loads, monkeypa
         ((256, 512, 1024), 0, 0, "seen only"),
         ((256, 512, 1024), 1, 1, "not seen"),
         ((256, 512, 512), 0, 1, "not tested"),
+        ((256, 320, 384), 0, 1, "not tested"),
     ],
 )
 def test_widths_hold_only_if_flat_where_their_control_grows(sizes, power, null_power, verdict):

@@ -11,7 +11,7 @@ from pdsf_lens.plots.style import BIN_COLOURS, CONTROL, OTHER_COLOURS, panels, p
 def against_width(widths: pd.DataFrame) -> go.Figure:
     """The effective dimension of D and S against model width, with a panel per prompt set."""
     title, names = "Widths of D and S against model width", [*widths["prompts"].unique()]
-    figure = panels(title, names, x="model width", y="effective dimension, mean over layers")
+    figure = panels(title, names, x="model width", y="mean effective dimension")
     for (name, bin), rows in widths.sort_values("d_model").groupby(["prompts", "bin"]):
         for column, label, symbol, dash in (
             ("value", bin, "circle", "solid"),
@@ -31,8 +31,8 @@ def against_width(widths: pd.DataFrame) -> go.Figure:
                 row=1,
                 col=names.index(name) + 1,
             )
-    figure.update_layout(legend={"orientation": "h", "y": -0.25, "yanchor": "top"})
-    figure.update_xaxes(type="log", tickvals=[2**power for power in range(4, 17)])
+    figure.update_layout(legend={"orientation": "h", "y": -0.32, "yanchor": "top"})
+    figure.update_xaxes(type="log", tickvals=sorted(widths["d_model"].unique()), tickangle=-60)
     return figure.update_yaxes(type="log", tickvals=[1, 2, 5, 10, 20, 50, 100, 200, 500, 1000])
 
 

@@ -14,6 +14,7 @@ from pdsf_lens.report.findings import Findings, Untested
 
 BINS = ("D", "S")
 MIN_WIDTHS = 3
+MIN_RANGE = 2
 # Halfway between a constant width, 0, and one in proportion to the model's, 1.
 FLAT = 0.5
 
@@ -35,8 +36,9 @@ def widths_frame(runs: Sequence[Findings]) -> pd.DataFrame:
 
 def _slopes(frame: pd.DataFrame) -> Evidence:
     by_bin = [frame[frame["bin"] == bin] for bin in BINS]
-    if (count := min(rows["d_model"].nunique() for rows in by_bin)) < MIN_WIDTHS:
-        raise Untested(f"A trend needs models of {MIN_WIDTHS} widths; there are {count} here.")
+    sizes = set.intersection(*(set(rows["d_model"]) for rows in by_bin))
+    if len(sizes) < MIN_WIDTHS or max(sizes) < MIN_RANGE * min(sizes):
+        raise Untested(f"A trend needs {MIN_WIDTHS} model widths, over a range of {MIN_RANGE}×.")
     own, null = (
         np.array([np.polyfit(np.log(r["d_model"]), np.log(r[column]), 1)[0] for r in by_bin])
         for column in ("value", "null")

@@ -231,7 +231,7 @@ CLAIMS = (
         "Reversal in F",
         "discrimination",
         "Discrimination between groups falls from D to S, and reverses in F.",
-        "Cohen's d falls, and is below zero in F",
+        "Below zero in F, at ranks 12 and 16 and the last block but one",
         "Cohen's d falls from D to S to F and is negative in F at most layers (in a replication, "
         "at the last block but one)",
         "F is below the 95% band of a surrogate with the same group means and covariance there",
