@@ -181,3 +181,16 @@ def test_directions_that_the_user_sets_are_the_ones_used(lens):
 def test_a_push_leaves_out_what_layer_norm_cannot_see(prompts):
     effects = pdsf.fit(tiny.bridge("gpt2"), prompts).effects(prompts[:3], lambda p, s: p.state + 1)
     assert effects.frame[["push", "kl"]].max(axis=None) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("hooked", marks=needs_hooked)])
+def test_an_anchor_is_not_decided_by_the_rounding_of_large_logits(family, prompts):
+    model = tiny.hooked() if family == "hooked" else tiny.bridge(family)
+    expected = pdsf.fit(model, prompts).residuals.anchors
+    with torch.no_grad():
+        model.unembed.b_U.add_(2.0**21)  # float32 now tells logits apart only to a quarter
+    found = pdsf.fit(model, prompts).residuals.anchors
+    pairs = [torch.stack([a["predicted"].tokens, a["runner-up"].tokens]) for a in (expected, found)]
+    same_two = (pairs[0].sort(dim=0).values == pairs[1].sort(dim=0).values).all(dim=0)
+    assert same_two.sum() > 24
+    assert torch.equal(pairs[0][0, same_two], pairs[1][0, same_two])

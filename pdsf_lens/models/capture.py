@@ -11,12 +11,15 @@ from torch import Tensor
 
 from pdsf_lens.models.base import Model, Resid
 from pdsf_lens.models.batching import in_batches, pass_tokens, plan, row_limit
+from pdsf_lens.models.head import Head
 from pdsf_lens.models.streams import Reader
 from pdsf_lens.models.text import Ids, pad
 from pdsf_lens.progress import progress
 
 # The most logits that exist at once: 32 MB in float32.
 LOGITS_AT_ONCE = 2**23
+# The rounding error of a logit summed in float32, relative to its size.
+TIE = 1e-5
 
 
 def logit_rows(model: Model) -> int:
@@ -65,6 +68,18 @@ def capture_positions(
     return torch.stack([states[layer] for layer in layers]), final[0]
 
 
+def _untie(
+    model: Model, final: Tensor, top: Int[Tensor, "row 2"], logits: Float[Tensor, "row d_vocab"]
+) -> Int[Tensor, "row 2"]:
+    """Order the top two in float64 where float32 rounding, and so the batch, would decide."""
+    first, second = logits.gather(-1, top).T
+    tied = first - second <= TIE * first.abs()
+    if not (model.fast and model.dtype == torch.float32 and not logits.is_mps and tied.any()):
+        return top
+    first, second = Head(model).precise_logits(final, top).T
+    return torch.where((tied & (second > first))[:, None], top.flip(-1), top)
+
+
 def rank_tokens(model: Model, final: Float[Tensor, "row d_model"]) -> Int[Tensor, "3 row"]:
     """The most likely, the second most likely and the least likely next token of each row."""
     ranked = []
@@ -72,5 +87,6 @@ def rank_tokens(model: Model, final: Float[Tensor, "row d_model"]) -> Int[Tensor
         logits = model.logits(rows)
         best, worst = logits.argmax(dim=-1), logits[:, : len(model.tokenizer)].argmin(dim=-1)
         second = logits.scatter(-1, best[:, None], -torch.inf).argmax(dim=-1)
-        ranked.append(torch.stack([best, second, worst]))
+        top = torch.stack([best, second], dim=-1)
+        ranked.append(torch.cat([_untie(model, rows, top, logits), worst[:, None]], dim=-1).T)
     return torch.cat(ranked, dim=1)

@@ -67,6 +67,17 @@ class Head:
         """Unit vectors along the tokens' rows if `raw`, and otherwise along their gradients."""
         return F.normalize(self.rows(tokens) if raw else self.gradients(tokens), dim=-1)
 
+    def precise_logits(
+        self, final: Float[Tensor, "row d_model"], tokens: Int[Tensor, "row k"]
+    ) -> Float[Tensor, "row k"]:
+        """A few tokens' logits summed in float64, before any scale or cap."""
+        model = self.model
+        normed = model.module.ln_final(final.to(model.head_device, model.dtype)[:, None])
+        with self._weights() as rows:
+            tokens = tokens.to(rows.device)
+            products = rows[tokens].double() * normed.to(rows.device)
+            return (products.sum(dim=-1) + model.module.unembed.b_U[tokens]).to(model.device)
+
     def scale(self, states: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
         """What the final norm and the model would multiply these states' parts by."""
         spread = self._seen(states).square().mean(dim=-1, keepdim=True) + self.model.cfg.eps

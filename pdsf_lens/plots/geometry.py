@@ -23,8 +23,8 @@ _LOOKS = {
     ("#555555", "dash"): ("null", "random bin"),
     ("#000000", "dot"): ("no anchor", "isotropic", "split-half", "variance"),
     ("#882255", "dashdot"): ("surrogate", "shifted PCA", "corrected"),
-    ("#332288", "longdash"): ("held-out", "shuffled", "within groups"),
-    ("#999933", "longdashdot"): ("equal rank", "between groups"),
+    ("#332288", "10px,3px"): ("held-out", "shuffled", "within groups"),
+    ("#999933", "10px,3px,2px,3px"): ("equal rank", "between groups"),
 }
 CONTROL_LINES = {
     variant: {"color": colour, "dash": dash, "width": 1.4}

@@ -28,7 +28,7 @@ BIN_COLOURS = {
 OTHER_COLOURS = ("#332288", "#882255", "#44AA99", "#661100", "#AA4499", "#DDCC77")
 GROUP_COLOURS = qualitative.Safe
 CONTROL = "#555555"
-DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+DASHES = ("solid", "dash", "dot", "dashdot", "16px,4px", "16px,4px,3px,4px")
 _BIN_NAME = re.compile(r"(?<![\w-])(F-topK|F-dynamic|F-static|random|[PDSF])(?![\w-])")
 
 
