@@ -196,3 +196,17 @@ def test_freeze_gives_the_part_that_was_computed_at_the_source_step(edit, source
         after = now.of(function(now, pdsf.Step(t, torch.arange(80), 0, 0)))
         assert_close(after.F, (1 + source) * bench.parts.F, **CLOSE)
         assert_close(after.D, now.D, **CLOSE)
+
+
+def test_wrappers_treat_an_edit_that_works_in_place_as_they_treat_its_copy():
+    def in_place(parts, step):
+        return parts.state.sub_(parts.D)
+
+    bench, turn = Bench(), pdsf.Rotate("S")
+    for wrap in (
+        lambda e: pdsf.Dose(e, 0.1),
+        lambda e: pdsf.Matched(e, to=turn),
+        lambda e: pdsf.Matched(turn, to=e),
+    ):
+        expected = bench.apply(wrap(pdsf.Scale("D", 0))).state
+        assert_close(bench.apply(wrap(in_place)).state, expected, **CLOSE)

@@ -95,8 +95,13 @@ def test_the_users_hooks_survive_and_none_of_ours_does(either, error):
     assert hook_count(model) == before
 
 
-@pytest.mark.parametrize("name", ["blocks.1.attn.hook_pattern", "blocks.0.hook_resid_post"])
+@pytest.mark.parametrize(
+    "name", ["blocks.1.attn.hook_pattern", "blocks.0.hook_resid_post", "hook_embed"]
+)
 def test_the_users_hooks_act_as_in_the_models_own_generate(either, name):
+    if name == "hook_embed" and not hasattr(either.model, "original_model"):
+        pytest.skip("HookedTransformer.generate never fires hook_embed")
+
     def last_position_only(activation, hook):
         activation = activation.clone()
         activation[..., -1, :] *= -2

@@ -40,6 +40,7 @@ def test_a_saved_lens_measures_with_no_model_and_generates_with_its_own(
     alone, joined = pdsf.Lens.load(path), pdsf.Lens.load(path, tiny.bridge("llama"))
     pd.testing.assert_frame_equal(alone.discrimination().frame, lens.discrimination().frame)
     assert alone.provenance == lens.provenance
+    assert alone.provenance["F-dynamic"] == {1: {"prompts": 6, "max_new_tokens": 6}}
     assert torch.equal(alone.basis("F-dynamic", 1), lens.basis("F-dynamic", 1).cpu())
     assert (
         joined.generate(prompts[:3], **STEPS).tokens == lens.generate(prompts[:3], **STEPS).tokens

@@ -44,7 +44,7 @@ def own_rotations(
 
 @lru_cache(maxsize=4)
 def _shared_rotation(seed: int, rank: int, device: torch.device) -> Float[Tensor, "rank rank"]:
-    like = torch.empty(0, device=device)
+    like = torch.empty(0, dtype=torch.float32, device=device)
     return haar(normal(generator(seed, "shared rotation"), rank, rank, like=like))
 
 

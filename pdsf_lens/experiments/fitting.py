@@ -147,6 +147,7 @@ class Fit:
     versions: Mapping[str, str] = field(default_factory=_versions)
     bases: dict[str, Float[Tensor, "layer d_model rank"]] = field(default_factory=dict)
     dynamic: dict[int, Float[Tensor, "d_model rank"]] = field(default_factory=dict)
+    dynamic_fits: dict[int, dict[str, int]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -299,6 +300,7 @@ class Fit:
             "ranks": dict(self.ranks),
             "fitted_on": prompts and prompts.name,
             "fitted_prompts": self.residuals.states.shape[1],
+            **({"F-dynamic": dict(self.dynamic_fits)} if self.dynamic_fits else {}),
             **settings,
             "fitted_with": dict(self.versions),
             "versions": dict(_versions()),

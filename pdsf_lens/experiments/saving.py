@@ -16,7 +16,7 @@ from pdsf_lens.models.base import Model
 from pdsf_lens.models.capture import capture, rank_tokens
 from pdsf_lens.models.head import Head
 
-SAVED = ("method", "anchor", "ranks", "versions", "bases", "dynamic")
+SAVED = ("method", "anchor", "ranks", "versions", "bases", "dynamic", "dynamic_fits")
 
 
 def save_fit(fit: Fit, path: storage.PathLike) -> Path:

@@ -192,3 +192,4 @@ def fit_dynamic(fit: Fit, blocks: Sequence[int], prompts: Any, steps: int | None
         bases = fit.subspaces([block]).at(0)
         parts = split(torch.cat([s[row] for s in states]), bases, torch.cat(anchors)[:, None])
         fit.dynamic[block] = dynamic_basis(parts.F, torch.cat(live), bases)
+        fit.dynamic_fits[block] = {"prompts": len(parts.state), "max_new_tokens": live[0].shape[1]}

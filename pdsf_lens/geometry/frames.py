@@ -81,7 +81,7 @@ class Complement:
         self._mirror = None
         if drop:
             inside = unit(self._turn(direction, back=False)[..., self._taken :])
-            first = torch.where(inside[..., :1] < 0, -1.0, 1.0)
+            first = torch.ones_like(inside[..., :1]).copysign(inside[..., :1])
             self._mirror = unit(inside + F.pad(first, (0, inside.shape[-1] - 1)))
 
     def _turn(self, vectors: Tensor, *, back: bool) -> Tensor:

@@ -41,7 +41,7 @@ class Head:
     def _gain(self) -> Float[Tensor, "d_model"]:
         """The final norm's gain, by probing, which covers biases, folding and Gemma's 1 + w."""
         model = self.model
-        probe = 64.0 - 128.0 * (torch.arange(model.d_model, device=model.head_device) % 2)
+        probe = 64 - 128 * (torch.arange(model.d_model, device=model.head_device) % 2).float()
         with torch.no_grad():
             both = torch.stack([probe, -probe])[None].to(model.dtype)
             up, down = without_hooks(model.module.ln_final)(both)[0].float()

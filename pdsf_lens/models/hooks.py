@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdsf_lens.models.base import Model, Resid
+from pdsf_lens.models.modules import without_hooks
 from pdsf_lens.models.passes import Callbacks, Pass, Rows
 from pdsf_lens.models.text import Ids, pad, stop_tokens
 
@@ -43,7 +44,7 @@ class Hooks:
         )
         self._to_left, self._to_right = (columns - padding) % width, (columns + padding) % width
         with torch.no_grad():
-            self._embedded = model.module.embed(self.tokens).float()
+            self._embedded = without_hooks(model.module.embed)(self.tokens).float()
         self._rows = Rows.first(len(ids), ENDLESS, model.device)
         self._callbacks: Callbacks = {}
         self._step, self._right_padded, self._keys, self._busy = -1, False, 1, False
