@@ -110,8 +110,9 @@ def _tracking(bench: Bench) -> Result:
 
 def _temporal(bench: Bench) -> Result:
     bench.editor.fit_dynamic(bench.edited, layers=bench.block, max_new_tokens=bench.settings.tokens)
+    tested: dict[str, Edit] = {TURNED: Rotate("F-dynamic"), FROZEN: Freeze("F", lag=1)}
     edits: dict[str, Edit] = {}
-    for name, edit in {TURNED: Rotate("F-dynamic"), FROZEN: Freeze("F", lag=1)}.items():
+    for name, edit in tested.items():
         edits |= {name: edit, MATCHED[name]: Matched(Rotate("random"), to=edit)}
     return bench.editor.generate(bench.edited, edits, **bench.generating)
 

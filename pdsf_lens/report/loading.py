@@ -47,7 +47,7 @@ class Source:
 
     def load(self, options: Mapping[str, Any]) -> Any:
         """The model at this very commit. `options` are those of `pdsf_lens.load`."""
-        pinned = {} if self.commit is None else {"revision": self.commit}
+        pinned: dict[str, Any] = {} if self.commit is None else {"revision": self.commit}
         try:
             return load(self.location, **options, **pinned)
         except Exception as error:  # four libraries load it, each with errors of its own
