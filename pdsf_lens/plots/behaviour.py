@@ -120,6 +120,7 @@ def next_token(summary: pd.DataFrame) -> go.Figure:
         orientation="h",
         error_x={"array": summary["kl_high"] - kl, "arrayminus": kl - summary["kl_low"]},
         marker_color=[line["color"] for line in lines_for(pushes).values()],
+        marker_opacity=0.65,
         hoverinfo="x",
     )
 
