@@ -10,7 +10,8 @@ from pathlib import Path
 import pandas as pd
 
 from pdsf_lens.prompts import PromptSet
-from pdsf_lens.report.claims.geometry import curves, recovered, widths
+from pdsf_lens.report.claims.behaviour import labelled
+from pdsf_lens.report.claims.geometry import curves, discrimination, recovered, widths
 from pdsf_lens.report.findings import Findings, Untested
 from pdsf_lens.report.settings import Settings, Task
 
@@ -49,7 +50,7 @@ class Published:
     compute: Callable[[Findings], float]
 
     def here(self, findings: Findings) -> str:
-        """The new figure, or a dash if its experiment or condition is not there."""
+        """The new figure, or a dash if it was not run or cannot apply."""
         try:
             value = self.compute(findings)
         except Untested:
@@ -67,7 +68,7 @@ def _timing(condition: str, column: str, findings: Findings) -> float:
 
 def _outcome(condition: str, outcome: str, findings: Findings) -> float:
     experiment = "temporal" if condition == "F-dynamic" else "generation"
-    return _cell(findings.outcomes(experiment).summary(), condition, outcome)
+    return labelled(findings, experiment, outcome, condition)[condition].mean()
 
 
 def _kl(condition: str, findings: Findings) -> float:
@@ -86,6 +87,7 @@ def _geometry(recovers: str) -> list[Published]:
     return [
         Published("Angle to the main axes, degrees", "84 to 87", ".1f", angle),
         Published("Complexity gradient that shifted PCA recovers", recovers, ".0%", shifted),
+        Published("Cohen's d in F", "below 0", "+.2f", lambda f: discrimination(f)["F"].mean()),
     ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from pdsf_lens.arguments import SEED, Layer
 from pdsf_lens.prompts import PromptSet
 
 GEOMETRY = (
@@ -44,8 +45,8 @@ class Settings:
     """
 
     method: Literal["exact", "paper"] = "exact"
-    layer: int | float = 0.7
-    seed: int = 42
+    layer: Layer = 0.7
+    seed: int = SEED
     tokens: int = 32
     behaviour_prompts: int = 48
     depth_layers: int = 8

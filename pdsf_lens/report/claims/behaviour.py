@@ -43,7 +43,7 @@ def _lasted(findings: Findings, *needed: str) -> tuple[pd.DataFrame, pd.DataFram
     return _having(pd.DataFrame(kept), *needed), run.summary().set_index("condition")
 
 
-def _labelled(findings: Findings, experiment: str, outcome: str, *needed: str) -> pd.DataFrame:
+def labelled(findings: Findings, experiment: str, outcome: str, *needed: str) -> pd.DataFrame:
     """Whether each output has this outcome, for the prompts with a sound baseline."""
     frame = findings.outcomes(experiment).frame
     sound = frame[~frame["flagged"]]
@@ -124,7 +124,7 @@ def _continuum(findings: Findings) -> Evidence:
 
 def _reframing(findings: Findings) -> Evidence:
     bins = ("D", "S", "random")
-    shifted = _labelled(findings, "generation", "Frame-shift", *bins)
+    shifted = labelled(findings, "generation", "Frame-shift", *bins)
     share = shifted.mean()
     return Evidence(
         f"Frame-shift in {len(shifted)} outputs: {_listed(share, bins, '.0%')}",
@@ -154,7 +154,7 @@ def _scaffold(findings: Findings) -> Evidence:
 
 
 def _collapse(findings: Findings, edit: str) -> Evidence:
-    failed = _labelled(findings, "temporal", "Failure")
+    failed = labelled(findings, "temporal", "Failure")
     share, push = failed.mean(), findings["temporal"].frame.groupby("condition")["push"].mean()
     return Evidence(
         f"Failure in {share[edit]:.0%} of {len(failed)} outputs, at push {push[edit]:.2f}",

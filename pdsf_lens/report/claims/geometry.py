@@ -49,6 +49,12 @@ def recovered(findings: Findings, variant: str) -> float:
     return float(gradient(findings, variant).mean() / gradient(findings).mean())
 
 
+def discrimination(findings: Findings) -> pd.DataFrame:
+    """Cohen's d at every layer; in a replication, at the last block but one."""
+    effect = curves(findings, "discrimination")
+    return effect.iloc[-2:].head(1) if findings.about.settings["replicate"] else effect
+
+
 def _filled(values: pd.DataFrame) -> pd.DataFrame:
     """D, S and F at the layers where none is empty."""
     if (filled := values[BINS].dropna()).empty:
@@ -154,8 +160,7 @@ def _anchoring(findings: Findings) -> Evidence:
 
 
 def _reversal(findings: Findings) -> Evidence:
-    effect = curves(findings, "discrimination")
-    effect = _filled(effect.iloc[-2:].head(1) if findings.about.settings["replicate"] else effect)
+    effect = _filled(discrimination(findings))
     surrogate, low, held_out = (
         curves(findings, "discrimination", variant, column).loc[effect.index, "F"]
         for variant, column in (("surrogate", "value"), ("surrogate", "low"), ("held-out", "value"))
