@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -33,7 +34,7 @@ def capture(
 ) -> tuple[Float[Tensor, "layer prompt d_model"], Float[Tensor, "prompt d_model"]]:
     """Each prompt's last position at `layers`, and at the last block. Duplicates run once."""
     distinct = {row: index for index, row in reversed(list(enumerate(ids)))}
-    firsts = sorted(distinct.values())
+    firsts = np.sort(list(distinct.values()))
     reader = Reader(model, ids)
     kept = [*layers, model.n_layers - 1]
     states = torch.empty(
@@ -43,7 +44,7 @@ def capture(
     def limit(length: int) -> int:
         return min(row_limit(model, length), max(1, pass_tokens(model) // (length - reader.shared)))
 
-    batches = [torch.tensor(firsts)[b].numpy() for b in plan([len(ids[i]) for i in firsts], limit)]
+    batches = [firsts[b] for b in plan([len(ids[i]) for i in firsts], limit)]
     with progress(len(firsts), "Capturing", "prompt") as bar:
         for batch, found in in_batches(batches, lambda b: reader.read(b, layers).states):
             states[:, batch] = torch.stack([found[layer] for layer in kept]).float()

@@ -97,12 +97,6 @@ def _factors(bench: Bench) -> Result:
     return bench.lens.factor_effects(seed=bench.seed)
 
 
-def _dose(bench: Bench) -> Result:
-    ranks = bench.editor.ranks.loc[bench.block]
-    edits = {bin: Rotate(bin) for bin in (*ranks.index[ranks > 1], "random")}
-    return bench.replay(edits, bench.block, 1, pushes=DOSES)
-
-
 def _tracking(bench: Bench) -> Result:
     tracking = bench.editor.track(bench.edited, **bench.generating)
     return replace(tracking, parts={})  # the vectors are large, and no figure needs them
@@ -145,7 +139,7 @@ RUN: dict[str, Callable[[Bench], Result]] = {
     "generation": lambda b: b.editor.generate(b.edited, **b.generating),
     "kl": lambda b: b.replay(None, b.block, b.settings.tokens, stop_early=False),
     "depth": lambda b: b.replay(None, b.layers(b.settings.depth_layers), DEPTH_TOKENS),
-    "dose": _dose,
+    "dose": lambda b: b.replay(None, b.block, 1, pushes=DOSES),
     "effects": lambda b: b.editor.effects(b.edited, seed=b.seed),
     "direction": lambda b: b.editor.direction_vs_magnitude(b.edited, seed=b.seed),
     "tracking": _tracking,

@@ -80,18 +80,26 @@ def _direction(findings: Findings) -> Evidence:
     )
 
 
-def _at_once(findings: Findings) -> Evidence:
-    bins = ("D", "S", "random")
-    lasted, summary = _lasted(findings, *bins)
-    share, first = summary["immediate"], lasted == 0
+def _d_leads(observed: str, happened: pd.DataFrame) -> Evidence:
+    """Whether something happens to more outputs under D than under the others, at its push too."""
+    share = happened.mean()
     return Evidence(
-        f"First token changed: {_listed(share, bins, '.0%')}. "
-        f"Push: {_listed(summary['push'], bins, '.2f')}",
+        observed,
         _matched(share, ".0%"),
         share["D"],
         share[list(CONTROLS)].max(),
         share["D"] > max(share["S"], share["random"]),
-        all(_exceeds(first["D"], first[name]) for name in CONTROLS),
+        all(_exceeds(happened["D"], happened[name]) for name in CONTROLS),
+    )
+
+
+def _at_once(findings: Findings) -> Evidence:
+    bins = ("D", "S", "random")
+    lasted, summary = _lasted(findings, *bins)
+    return _d_leads(
+        f"First token changed: {_listed(summary['immediate'], bins, '.0%')}. "
+        f"Push: {_listed(summary['push'], bins, '.2f')}",
+        lasted == 0,
     )
 
 
@@ -125,15 +133,8 @@ def _continuum(findings: Findings) -> Evidence:
 def _reframing(findings: Findings) -> Evidence:
     bins = ("D", "S", "random")
     shifted = labelled(findings, "generation", "Frame-shift", *bins)
-    share = shifted.mean()
-    return Evidence(
-        f"Frame-shift in {len(shifted)} outputs: {_listed(share, bins, '.0%')}",
-        _matched(share, ".0%"),
-        share["D"],
-        share[list(CONTROLS)].max(),
-        share["D"] > max(share["S"], share["random"]),
-        all(_exceeds(shifted["D"], shifted[name]) for name in CONTROLS),
-    )
+    shares = _listed(shifted.mean(), bins, ".0%")
+    return _d_leads(f"Frame-shift in {len(shifted)} outputs: {shares}", shifted)
 
 
 def _scaffold(findings: Findings) -> Evidence:
