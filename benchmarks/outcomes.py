@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdsf_lens.outcomes import OUTCOMES, classify, degenerate
-from pdsf_lens.outcomes.classifier import Cutoffs, Evidence, measure
+from pdsf_lens.outcomes.classifier import Cutoffs, PairFeatures, features_of
 
 FIELDS = ("baseline", "output", "label", "model", "prompt_key")
 # The outcome that each cut-off admits, and the range searched, in the classifier's order. Sound
@@ -42,7 +42,7 @@ class Pair:
     label: str
     model: str
     prompt_key: str
-    evidence: Evidence
+    evidence: PairFeatures
 
 
 def load(path: Path) -> list[Pair]:
@@ -55,7 +55,7 @@ def load(path: Path) -> list[Pair]:
             row = json.loads(line)
             if any(field not in row for field in FIELDS) or row["label"] not in OUTCOMES:
                 raise ValueError(f"{path}:{number} needs {FIELDS}, with a label in {OUTCOMES}")
-            evidence = measure(row["baseline"], row["output"])
+            evidence = features_of(row["baseline"], row["output"])
             pairs.append(Pair(**{field: row[field] for field in FIELDS}, evidence=evidence))
     return pairs
 

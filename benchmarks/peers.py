@@ -3,7 +3,7 @@
 import torch
 from einops import einsum
 
-from pdsf_lens.edits.scramble import own_rotations
+from pdsf_lens.decomposition.methods import Method
 
 
 class Batch:
@@ -24,9 +24,8 @@ class Batch:
             if bin is not None:
                 identity = torch.eye(lens.basis(bin, layer).shape[1]).to(parts.state)
                 axes = parts.from_coordinates(identity.expand(n, -1, -1), bin)
-                turns = (
-                    own_rotations(prompts.texts, 42, len(identity), True).to(identity) - identity
-                )
+                rotations = Method.named("exact").rotations(prompts.texts, 42, len(identity))
+                turns = rotations.to(identity) - identity
                 self.maps.append((slice(index * n, (index + 1) * n), axes, turns.mT @ axes))
 
     def rotate(self, resid):

@@ -134,7 +134,7 @@ def main():
         lens = pdsf.fit(subject.bridge, subject.prompts)
         print(f"\n## {name}, {dtype}, {hardware}, {lens.provenance['versions']}")
         # No side stops early, so that all make the same number of tokens.
-        with mock.patch("pdsf_lens.models.decode.stop_tokens", return_value=[]):
+        with mock.patch("pdsf_lens.models.engine.decode.stop_tokens", return_value=[]):
             for work in arguments.only:
                 WORK[work](subject, lens)
 

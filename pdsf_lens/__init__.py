@@ -5,35 +5,29 @@ cuts of variance across prompts; and F, the rest. `fit` returns a `Lens`, which 
 """
 
 from pdsf_lens import prompts
-from pdsf_lens.edits import (
-    Add,
-    AtSteps,
-    Chain,
-    Dose,
-    Freeze,
-    Matched,
-    Mix,
-    Rotate,
-    Run,
-    Scale,
-    Step,
-    Stretch,
-    Transplant,
-    Turn,
-    WholePrompt,
-)
-from pdsf_lens.experiments.residuals import Residuals
-from pdsf_lens.geometry.parts import Parts
+from pdsf_lens.decomposition.fit_and_split import Parts
+from pdsf_lens.edits.add_and_transplant import Add, Transplant
+from pdsf_lens.edits.combine import AtSteps, Chain, Dose, Matched, WholePrompt
+from pdsf_lens.edits.freeze import Freeze
+from pdsf_lens.edits.protocol import Run, Step
+from pdsf_lens.edits.rotate import Mix, Rotate
+from pdsf_lens.edits.scale import Scale
+from pdsf_lens.edits.turn_and_stretch import Stretch, Turn
+from pdsf_lens.errors import LensWarning, Refusal
+from pdsf_lens.fitted.residuals import Residuals
 from pdsf_lens.lens import Lens, fit
+from pdsf_lens.measures.projection_and_extremes import Extremes, Projection
+from pdsf_lens.measures.readout import Readout
+from pdsf_lens.measures.trace import Trace
 from pdsf_lens.models.loading import load
 from pdsf_lens.outcomes import classify, rubric_judge
 from pdsf_lens.prompts import PromptSet
-from pdsf_lens.results.base import Result
 from pdsf_lens.results.comparison import Divergence
-from pdsf_lens.results.effects import Effects, Tracking
 from pdsf_lens.results.generation import Generation, Outcomes
-from pdsf_lens.results.inside import Extremes, Projection, Readout, Trace
-from pdsf_lens.results.measures import AnchorComparison, Measure, Spectrum
+from pdsf_lens.results.measure import AnchorComparison, Measure, Spectrum
+from pdsf_lens.results.next_token import Effects
+from pdsf_lens.results.result import Result
+from pdsf_lens.results.tracking import Tracking
 
 __all__ = [
     "Add",
@@ -47,6 +41,7 @@ __all__ = [
     "Freeze",
     "Generation",
     "Lens",
+    "LensWarning",
     "Matched",
     "Measure",
     "Mix",
@@ -55,6 +50,7 @@ __all__ = [
     "Projection",
     "PromptSet",
     "Readout",
+    "Refusal",
     "Residuals",
     "Result",
     "Rotate",

@@ -1,7 +1,5 @@
 """Arguments that many calls share: layers, seeds and counts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
@@ -9,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+
+from pdsf_lens.errors import Refusal
 
 SEED = 42
 
@@ -32,7 +32,7 @@ def block_of(layer: Layer, n_layers: int) -> int:
                 return int(layer) % n_layers
         elif isinstance(layer, Real) and 0 < layer <= 1:
             return max(1, math.floor(round(layer * n_layers, 9))) - 1  # 0.58 · 50 is 28.999…
-    raise ValueError(
+    raise Refusal(
         f"Unknown layer {layer!r}. Give a block from 0 to {n_layers - 1} (or from -{n_layers} to "
         "-1, counting from the end), or a depth as a float in (0, 1]."
     )
@@ -44,9 +44,9 @@ def blocks_of(layers: Layers, n_layers: int, held: Sequence[int]) -> list[int]:
         return list(held)
     blocks = sorted({block_of(layer, n_layers) for layer in as_list(layers)})
     if not blocks:
-        raise ValueError('No layer was given. Name one, or pass "all".')
+        raise Refusal('No layer was given. Name one, or pass "all".')
     if missing := [block for block in blocks if block not in held]:
-        raise ValueError(
+        raise Refusal(
             f"Layer {missing[0]} is not among the layers held, {list(held)}. Choose one of "
             'those, or fit with layers="all".'
         )
@@ -60,7 +60,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
         or not isinstance(value, Integral)
         or not least <= int(value) < 2**31
     ):
-        raise ValueError(f"{name} must be a whole number from {least}, below 2**31; got {value!r}.")
+        raise Refusal(f"{name} must be a whole number from {least}, below 2**31; got {value!r}.")
     return int(value)
 
 

@@ -1,7 +1,5 @@
 """The `pdsf-lens` command."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import json
@@ -20,15 +18,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pdsf_lens import prompts
+from pdsf_lens.claims import replication
+from pdsf_lens.claims.experiments import BEHAVIOUR, EXPERIMENTS, ReportOptions, Task
+from pdsf_lens.claims.findings import Say, run_task
+from pdsf_lens.errors import Refusal
+from pdsf_lens.models.locating import locate, one_line
 from pdsf_lens.prompts import PromptSet
-from pdsf_lens.report import page, replication
-from pdsf_lens.report.findings import Say, measure
-from pdsf_lens.report.loading import locate, one_line
-from pdsf_lens.report.settings import BEHAVIOUR, EXPERIMENTS, Settings, Task
+from pdsf_lens.report import page
 from pdsf_lens.storage import write_atomically
-from pdsf_lens.study.comparison import compare, errors_of
+from pdsf_lens.study.overview import compare, errors_of
+from pdsf_lens.study.processes import Processes
 from pdsf_lens.study.runner import run_all
-from pdsf_lens.study.team import Team
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = {"factual": prompts.factual, "narrative": prompts.narrative, "diverse": prompts.diverse}
@@ -101,7 +101,7 @@ def _add_prompt_options(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    add, usual = parser.add_argument_group("experiments").add_argument, Settings()
+    add, usual = parser.add_argument_group("experiments").add_argument, ReportOptions()
     add("--method", choices=["exact", "paper"], help=f"(default: {usual.method})")
     add("--layer", type=_layer, help=f"the block or depth to edit (default: {usual.layer})")
     add("--seed", type=_seed, help=f"of rotations and controls (default: {usual.seed})")
@@ -174,23 +174,21 @@ def _read(name: str, options: dict[str, Any]) -> PromptSet:
     if name in BUNDLED:
         return BUNDLED[name]()
     if not Path(name).expanduser().exists():
-        raise ValueError(f"There is no file {name}. Give a file, or one of {', '.join(BUNDLED)}.")
+        raise Refusal(f"There is no file {name}. Give a file, or one of {', '.join(BUNDLED)}.")
     try:
         return PromptSet.read(name, **options)
-    except ValueError as error:
-        message = (
-            str(error).replace("group=False", "--no-group").replace("header=None", "header=none")
-        )
+    except Refusal as error:
+        message = str(error).replace("group=False", "--no-group").replace("=None", "=none")
         as_flags = re.sub(rf"(?<= )({'|'.join(READER)})=(?=[\w'\"])", r"--\1 ", message)
-        raise ValueError(re.sub(rf"(?<= )({'|'.join(READER)})=", r"--\1", as_flags)) from error
+        raise Refusal(re.sub(rf"(?<= )({'|'.join(READER)})=", r"--\1", as_flags)) from error
 
 
 def _tasks(args: argparse.Namespace) -> list[Task]:
     chosen = tuple(name for name in EXPERIMENTS if name not in getattr(args, "skip", ()))
-    settings = Settings(**_given(args, SETTINGS), experiments=chosen)
+    settings = ReportOptions(**_given(args, SETTINGS), experiments=chosen)
     if "replicate" in args:
         if clash := list(_given(args, FIXED_BY_PAPER)):
-            raise ValueError(f"--replicate uses the paper's settings. Leave out {_flag(clash[0])}.")
+            raise Refusal(f"--replicate uses the paper's settings. Leave out {_flag(clash[0])}.")
         tasks, edited = replication.paper_tasks(args.replicate, settings), [replication.EDITED_SET]
     else:
         files = dict.fromkeys(getattr(args, "prompts", args.default_prompts))
@@ -198,9 +196,9 @@ def _tasks(args: argparse.Namespace) -> list[Task]:
         edited = getattr(args, "behaviour", [task.name for task in tasks])
     names = [task.name for task in tasks]
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"Two prompt sets are both called {repeated[0]}. Rename one file.")
+        raise Refusal(f"Two prompt sets are both called {repeated[0]}. Rename one file.")
     if unknown := [name for name in edited if name not in (*names, "none")]:
-        raise ValueError(f"--behaviour takes {', '.join(names)} or none; got {unknown[0]}.")
+        raise Refusal(f"--behaviour takes {', '.join(names)} or none; got {unknown[0]}.")
     geometry = tuple(name for name in chosen if name not in BEHAVIOUR)
     return [
         task
@@ -212,7 +210,7 @@ def _tasks(args: argparse.Namespace) -> list[Task]:
 
 def _loading(args: argparse.Namespace) -> dict[str, Any]:
     if "device" in args and "device_map" in args:
-        raise ValueError("Give --device or --device-map, and not both.")
+        raise Refusal("Give --device or --device-map, and not both.")
     return _given(args, LOADING)
 
 
@@ -229,13 +227,13 @@ def _check_writable(folder: Path) -> None:
 def _report(args: argparse.Namespace, show: Say, say: Say) -> int:
     tasks, options, output = _tasks(args), _loading(args), args.output.expanduser()
     if output.exists() and not output.is_file():
-        raise ValueError(f"{output} is a folder or a device. Give --output the name of a file.")
+        raise Refusal(f"{output} is a folder or a device. Give --output the name of a file.")
     _check_writable(output.absolute().parent)
     model = cache(partial(locate(args.model).load, options))
-    runs = [measure(args.model, model, task, say) for task in tasks]
+    runs = [run_task(args.model, model, task, say) for task in tasks]
     for findings in runs:
         show("\n".join(page.summary(findings)))
-    if not (beside := replication.side_by_side(runs)).empty:
+    if not (beside := replication.beside_published(runs)).empty:
         show(beside.to_string(index=False))
     write_atomically(output, page.render(runs))
     show(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)")
@@ -245,27 +243,22 @@ def _report(args: argparse.Namespace, show: Say, say: Say) -> int:
 def _study(args: argparse.Namespace, show: Say, say: Say) -> int:
     tasks, options, folder = _tasks(args), _loading(args), args.output.expanduser()
     _check_writable(folder)
-    team = Team()
-    runs = run_all(list(dict.fromkeys(args.models)), tasks, options, folder, team, say)
-    if team.rank == 0:
+    processes = Processes()
+    runs = run_all(list(dict.fromkeys(args.models)), tasks, options, folder, processes, say)
+    if processes.rank == 0:
         for line in compare(folder, runs):
             show(line)
         for error in errors_of(runs):
             say(f"pdsf-lens: {error}")
-    team.part()
+    processes.part()
     return int(any(run.error for run in runs))
-
-
-class _Discard(io.TextIOBase):
-    def write(self, text: str) -> int:
-        return len(text)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide what libraries log, warn and print. A terminal keeps its progress bars."""
-    discard: Any = _Discard()
+    """Hide what other libraries log, warn and print. A terminal keeps its progress bars."""
     with ExitStack() as stack:
+        discard = io.StringIO()  # never closed, as a library may keep it for its log
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -278,7 +271,7 @@ def _quiet() -> Iterator[None]:
 def _explained(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}."
-    if isinstance(error, ValueError | OSError):
+    if isinstance(error, Refusal | OSError):
         return one_line(error)
     return f"{type(error).__name__}: {one_line(error)} (--debug shows where)"
 

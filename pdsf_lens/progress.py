@@ -1,7 +1,5 @@
 """Progress bars. They show only for work that takes a while; `TQDM_DISABLE=1` hides them."""
 
-from __future__ import annotations
-
 import sys
 
 from tqdm import tqdm

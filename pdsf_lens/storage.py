@@ -4,8 +4,6 @@ Nothing is pickled, so opening a file runs no code. The header names the format'
 kind of object follows; the tensor `json` holds the UTF-8 document, which refers to the others.
 """
 
-from __future__ import annotations
-
 import csv
 import json
 import os
@@ -19,6 +17,8 @@ import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
+
+from pdsf_lens.errors import Refusal
 
 FORMAT = 1
 PathLike = str | os.PathLike[str]
@@ -107,7 +107,7 @@ def load(path: PathLike, kinds: Collection[str]) -> tuple[str, dict[str, Any]]:
             kind = _checked_kind(path, file.metadata() or {}, kinds)
             return kind, _unpack(json.loads(file.get_tensor("json").numpy().tobytes()), file)
     except (safetensors.SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(
+        raise Refusal(
             f"{path} is truncated, damaged or not a pdsf_lens file ({error}). "
             "Copy or save it again."
         ) from error
@@ -116,14 +116,14 @@ def load(path: PathLike, kinds: Collection[str]) -> tuple[str, dict[str, Any]]:
 def _checked_kind(path: PathLike, header: Mapping[str, str], kinds: Collection[str]) -> str:
     version, kind = header.get("pdsf_lens_format", ""), header.get("kind")
     if not version.isdecimal() or kind is None:
-        raise ValueError(f"{path} is a safetensors file, but pdsf_lens did not save it.")
+        raise Refusal(f"{path} is a safetensors file, but pdsf_lens did not save it.")
     if int(version) > FORMAT:
-        raise ValueError(
+        raise Refusal(
             f"{path} has format {version}, and this pdsf_lens reads up to format {FORMAT}. "
             "Upgrade pdsf_lens."
         )
     if kind not in kinds:
-        raise ValueError(f"{path} holds a {kind}. Open it with pdsf_lens.{kind}.load(path).")
+        raise Refusal(f"{path} holds a {kind}. Open it with pdsf_lens.{kind}.load(path).")
     return kind
 
 

@@ -14,8 +14,8 @@ from huggingface_hub import errors as hub
 
 import pdsf_lens as pdsf
 from pdsf_lens import cli
-from pdsf_lens.report import experiments, loading
-from pdsf_lens.report.settings import EXPERIMENTS
+from pdsf_lens.claims.experiments import EXPERIMENTS
+from pdsf_lens.models import locating
 
 EARLIER = "an earlier report"
 
@@ -71,8 +71,8 @@ def calls(monkeypatch):
         seen.update(options=options)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cli, "measure", measure)
-    monkeypatch.setattr(loading, "load", load)
+    monkeypatch.setattr(cli, "run_task", measure)
+    monkeypatch.setattr(locating, "load", load)
     return seen
 
 
@@ -88,13 +88,13 @@ def hub_error(kind):
 
 
 def test_a_report_prints_a_summary_and_none_of_the_libraries_noise(folder, capsys, monkeypatch):
-    def noisy(bench):
+    def noisy(lenses):
         print("noise")
         warnings.warn("noise", stacklevel=1)
         logging.getLogger("library").error("noise")
-        return bench.lens.shell()
+        return lenses.lens.shell()
 
-    monkeypatch.setitem(experiments.RUN, "shell", noisy)
+    monkeypatch.setitem(EXPERIMENTS, "shell", noisy)
     capsys.readouterr()
     assert cli.main(["report", folder, *only("shell")]) == 0
     out, err = capsys.readouterr()
@@ -167,7 +167,7 @@ def test_a_bad_prompt_file_is_refused_before_the_model(refusal, command, name, c
         ("--tokens 0", "a whole number from 1"),
         ("--layer 1.5", "a depth"),
         ("--seed -1", "a whole number from 0"),
-        ("--skip nothing", "among energy"),
+        ("--skip nothing", "among anchor-share"),
         ("--behaviour factual", "takes narrative or none"),
         ("--device cpu --device-map auto", "not both"),
         ("--replicate . --tokens 8", "Leave out --tokens"),
@@ -227,7 +227,7 @@ def test_truncated_weights_are_explained(refusal):
 def test_a_disk_that_fills_during_a_download_is_explained(folder, refusal, monkeypatch):
     wrapped = OSError("Can't load the model.\nIf you were trying to ...")
     wrapped.__cause__ = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    monkeypatch.setattr(loading, "load", fail_with(wrapped))
+    monkeypatch.setattr(locating, "load", fail_with(wrapped))
     assert "the disk is full" in refusal("report", folder)
 
 
@@ -247,7 +247,7 @@ def test_an_unwritable_folder_is_refused_before_the_model(refusal, monkeypatch, 
 
 @pytest.mark.parametrize("command", ["report", "study"])
 def test_ctrl_c_exits_quietly(folder, capsys, monkeypatch, command):
-    monkeypatch.setattr(loading, "load", fail_with(KeyboardInterrupt()))
+    monkeypatch.setattr(locating, "load", fail_with(KeyboardInterrupt()))
     capsys.readouterr()
     assert cli.main([command, folder]) == 130
     assert capsys.readouterr() == ("", "")
@@ -255,7 +255,7 @@ def test_ctrl_c_exits_quietly(folder, capsys, monkeypatch, command):
 
 
 def test_an_unexpected_error_has_its_traceback_only_with_debug(folder, refusal, monkeypatch):
-    monkeypatch.setattr(cli, "measure", fail_with(RuntimeError("out of\nmemory")))
+    monkeypatch.setattr(cli, "run_task", fail_with(RuntimeError("out of\nmemory")))
     assert "RuntimeError: out of memory (--debug" in refusal("report", folder)
     with pytest.raises(RuntimeError):
         cli.main(["report", folder, "--debug"])

@@ -7,8 +7,9 @@ import pytest
 import textbook
 from synthetic import clusters, lens_of, row
 
-from pdsf_lens.geometry.estimates import Controls
-from pdsf_lens.geometry.measures.discrimination import surrogates
+from pdsf_lens.measures.cloud import Cloud
+from pdsf_lens.measures.discrimination import surrogates
+from pdsf_lens.measures.estimates import Draws
 
 RANKS = {"D": 12, "S": 16}
 
@@ -43,8 +44,8 @@ def test_groups_that_differ_in_more_than_their_means_escape_the_surrogate():
 
 def test_a_surrogate_keeps_group_means_and_refits_to_the_same_axes():
     data = clusters(0)
-    cloud = lens_of(data)._fit.cloud([0])
-    rest, mixed = cloud.rest[0].numpy(), next(surrogates(cloud, Controls()))[0].numpy()
+    cloud = Cloud.of(lens_of(data)._fit, [0])
+    rest, mixed = cloud.rest[0].numpy(), next(surrogates(cloud, Draws()))[0].numpy()
     assert np.abs(mixed - rest).mean() > 0.1
     np.testing.assert_allclose(mixed[:10].mean(0), rest[:10].mean(0), atol=1e-6)
     refit = textbook.axes(mixed)[0][:, :12]

@@ -75,7 +75,7 @@ def test_paper_parts_are_sequential_projections():
 @pytest.mark.parametrize("outside", [0, 1e-7, 1e-5, 1e-3])
 @pytest.mark.parametrize("bin", ["D", "S"])
 def test_an_anchor_inside_a_bin_still_gives_orthogonal_parts(bin, outside):
-    from pdsf_lens.experiments.splitting import split
+    from pdsf_lens.decomposition.fit_and_split import split
 
     lens = lens_of(clusters(2), layer_norm=True)
     anchor = lens.basis(bin, 0)[:, 1] + outside * lens.basis("F-topK", 0)[:, 0]

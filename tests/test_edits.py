@@ -11,9 +11,9 @@ from torch.nn.functional import cosine_similarity
 from torch.testing import assert_close
 
 import pdsf_lens as pdsf
+from pdsf_lens.decomposition.fit_and_split import split
+from pdsf_lens.decomposition.vectors import angle_between
 from pdsf_lens.edits.protocol import start
-from pdsf_lens.experiments.splitting import split
-from pdsf_lens.geometry.pca import angle_between
 
 CLOSE = {"atol": 2e-4, "rtol": 0}
 OTHERS = {"D": "PSF", "S": "PDF", "F": "PDS", "F-topK": "PDS", "random": "P"}

@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 
 import pdsf_lens as pdsf
-from pdsf_lens.explorer import parts
+from pdsf_lens.decomposition.subspaces import BINS
+from pdsf_lens.explorer import parts_table
 from pdsf_lens.explorer.choices import CONTROL, EDITS
-from pdsf_lens.geometry.subspaces import BINS
 
 PROMPT, STEPS = "Once upon a time", 6
 MARKUP = '<b id="typed">bold</b> $x^2$ {braces} & more'
@@ -87,7 +87,7 @@ def test_the_parts_are_those_of_the_chosen_prompt_and_layer(model, lens, explore
     assert table.loc["S", "chance"] == pytest.approx(lens.ranks.loc[3, "S"] / model.cfg.d_model)
     assert table.loc["random", "chance"] == pytest.approx(12 / model.cfg.d_model)
     read = lens.readout("The door opened", layer=3, bins="S").frame
-    assert table.loc["S", "promotes"] == read["token"].tolist()[: parts.PROMOTED]
+    assert table.loc["S", "promotes"] == read["token"].tolist()[: parts_table.PROMOTED]
     assert f"{share:.1%}" in shown(explorer) and "at layer 3" in shown(explorer)
 
 
@@ -116,7 +116,7 @@ def test_an_error_replaces_the_outputs_until_it_is_put_right(
 def test_prompts_tokens_and_messages_stay_text(model, prompts, explorer):
     explorer.prompt.value = MARKUP
     assert "<b id=" not in shown(explorer) and "&lt;b id=" in shown(explorer)
-    table = parts.table(explorer.parts.assign(promotes=pd.Series({"P": [MARKUP]}))[:1], 0)
+    table = parts_table.table(explorer.parts.assign(promotes=pd.Series({"P": [MARKUP]}))[:1], 0)
     assert escape(MARKUP) in table
     given = pdsf.fit(model, prompts, anchor=list(range(5, 5 + len(prompts))), layers=1)
     refused = given.explore(MARKUP)

@@ -6,8 +6,11 @@ import tiny
 import torch
 
 import pdsf_lens as pdsf
-from pdsf_lens.models import base, batching, capture, graphs, linear, streams
-from pdsf_lens.models.loading import wrap
+from pdsf_lens.models import capture, handle
+from pdsf_lens.models.adapter import Model, Shortcuts
+from pdsf_lens.models.engine import batching, streams
+from pdsf_lens.models.fast import cuda_graphs as graphs
+from pdsf_lens.models.handle import running, wrap
 
 STEPS = {"max_new_tokens": 10}
 EDITS = {"D": pdsf.Dose(pdsf.Rotate("D"), 0.1), "lag": pdsf.Freeze("S", lag=1)}
@@ -39,15 +42,13 @@ def snapshot(model):
 
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "lfm2"])
 def test_every_ordinary_family_takes_the_fast_path(family):
-    model = wrap(tiny.bridge(family))
-    with model.running():
-        assert model.fast
+    with running(wrap(tiny.bridge(family))) as model:
+        assert model.shortcuts.share_passes
 
 
 def test_the_fast_path_gives_the_plain_paths_results(either, prompts, monkeypatch):
     fast = results(either, prompts)
-    monkeypatch.setitem(base._VERDICTS, either.model, False)
-    monkeypatch.setattr(linear, "ONEDNN", False)
+    monkeypatch.setattr(handle, "choose", lambda *_: Shortcuts())
     assert_same(fast, results(either, prompts))
 
 
@@ -99,9 +100,9 @@ def test_batches_shrink_when_memory_runs_out(lens, prompts, monkeypatch):
 
 
 def test_logits_never_exist_for_every_position_at_once(lens, prompts, monkeypatch):
-    sizes, logits = [], base.Model.logits
+    sizes, logits = [], Model.logits
     monkeypatch.setattr(capture, "LOGITS_AT_ONCE", 2 * tiny.VOCAB)
-    monkeypatch.setattr(base.Model, "logits", lambda m, x: sizes.append(len(x)) or logits(m, x))
+    monkeypatch.setattr(Model, "logits", lambda m, x: sizes.append(len(x)) or logits(m, x))
     lens.trace("A long text. " * 20)
     lens.divergence(prompts[:2], EDITS, layers=1, stop_early=False, max_new_tokens=40)
     assert max(sizes) <= capture.logit_rows(wrap(lens.model)) < 40

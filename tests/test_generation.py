@@ -193,10 +193,10 @@ def test_sampling_is_seeded_and_shares_its_draws_between_conditions(lens, prompt
 def test_samples_follow_the_softmax_at_their_temperature():
     import numpy as np
 
-    from pdsf_lens.experiments.trials import Batch
+    from pdsf_lens.interventions.sampling import chooser
 
     logits, count = torch.tensor([0.0, 1.0, 2.0]), 3000
-    choose = Batch(None, ["text"], None, None, None).chooser(2.0, seed=0)
+    choose = chooser(["text"], [0], 2.0, seed=0)
     drawn = choose(logits.expand(count, 3), np.zeros(count, int), np.arange(count))
     torch.testing.assert_close(drawn.bincount() / count, (logits / 2).softmax(0), atol=0.03, rtol=0)
 

@@ -6,14 +6,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import textbook
+import tiny
 import torch
 from pytest import approx
 from scipy.linalg import subspace_angles
 from synthetic import clusters, lens_of, row
 
 import pdsf_lens as pdsf
-from pdsf_lens.experiments import measuring
-from pdsf_lens.geometry.measures.dimension import corrected_ratio
+from pdsf_lens.explorer.parts_table import parts_of
+from pdsf_lens.measures import definition
+from pdsf_lens.measures.dimension import corrected_ratio
 
 RATIO = "participation ratio"
 GROUPED = ["discrimination", "discrimination_spectrum"]
@@ -170,7 +172,7 @@ def test_measures_that_need_groups_say_so(name, groups, message):
 
 
 def test_many_prompts_are_subsampled_for_pairwise_measures_with_a_note(monkeypatch):
-    monkeypatch.setattr(measuring, "MAX_PAIRWISE", 50)
+    monkeypatch.setattr(definition, "MAX_PAIRWISE", 50)
     lens = lens_of(clusters(0))
     assert "random 50 of the 80 prompts" in lens.complexity(controls=False)._repr_html_()
     assert "random 50" in repr(lens.compare_anchors("predicted"))
@@ -220,3 +222,15 @@ def test_shares_add_up_and_their_intervals_stay_between_zero_and_one():
     frame = lens_of(data).energy().frame
     assert frame.groupby("variant")["value"].sum().tolist() == approx([1, 1, 1])
     assert frame["low"].min() >= 0 and frame["high"].max() <= 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("method", ["exact", "paper"])
+def test_chance_is_a_bins_rank_over_the_width_wherever_it_is_shown(family, method, prompts):
+    lens = pdsf.fit(tiny.bridge(family), prompts, method=method, layers=1)
+    parts = lens.split(torch.eye(tiny.WIDTH), 1, int(lens.residuals.tokens[0]))
+    ranks = [int(torch.linalg.matrix_rank(parts[bin], atol=1e-4)) for bin in "PDSF"]
+    expected = pytest.approx(np.array(ranks) / int(torch.linalg.matrix_rank(parts.state)))
+    assert lens.energy().frame.query("variant == 'null'")["value"].to_numpy() == expected
+    assert lens.trace("Hello").frame.query("position == 0")["chance"].to_numpy() == expected
+    assert parts_of(lens, "Hello", 1)["chance"][:4].to_numpy() == expected

@@ -10,6 +10,7 @@ from pytest import approx
 from synthetic import row
 
 import pdsf_lens as pdsf
+from pdsf_lens.measures.cloud import Cloud
 
 pytestmark = pytest.mark.real
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
@@ -54,7 +55,7 @@ def test_the_papers_method_gives_the_papers_geometry(reference, name):
             assert found == approx(by_bin, abs=tolerance)
         angle = row(fixed.angle(layer, controls=False), estimator="pooled")
         assert angle.value == approx(held["angle_degrees"], abs=0.1)
-        assert fixed._fit.cloud([layer]).pooled.shape[-1] == held["pooled_p_rank"]
+        assert Cloud.of(fixed._fit, [layer]).pooled.shape[-1] == held["pooled_p_rank"]
 
 
 def test_the_papers_method_gives_the_papers_tokens(reference):

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import pdsf_lens as pdsf
-from pdsf_lens.geometry.temporal import fit_decay
+from pdsf_lens.interventions.track import fit_decay
 
 STEPS = {"max_new_tokens": 12}
 

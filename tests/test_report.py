@@ -14,18 +14,19 @@ import tiny
 import torch
 
 import pdsf_lens as pdsf
-from pdsf_lens import cli
-from pdsf_lens.report import claims, page, replication
-from pdsf_lens.report.findings import Findings, measure
+from pdsf_lens import claims, cli
+from pdsf_lens.claims import replication
+from pdsf_lens.claims.experiments import EXPERIMENTS, ReportOptions, Task
+from pdsf_lens.claims.findings import Findings, run_task
+from pdsf_lens.report import page
 from pdsf_lens.report.sections import SECTIONS
-from pdsf_lens.report.settings import EXPERIMENTS, Settings, Task
 
 MARKUP = '</script><img src="x.png" onerror="document.title=1"><b id="mine">'
-SMALL = Settings(tokens=6, behaviour_prompts=16, depth_layers=2)
+SMALL = ReportOptions(tokens=6, behaviour_prompts=16, depth_layers=2)
 
 
 def run(model, prompts, settings=SMALL, name="tiny"):
-    return measure(name, lambda: model, Task(prompts, settings), lambda line: None)
+    return run_task(name, lambda: model, Task(prompts, settings), lambda line: None)
 
 
 def verdicts(findings):
@@ -127,7 +128,7 @@ def test_many_long_prompts_do_not_swell_the_page(findings):
         ),
         "generation": replace(run, frame=many(run.frame), prompts=texts, **spread),
     }
-    assert len(page.render([Findings(replace(findings.about, prompts=count), large)])) < 6e6
+    assert len(page.render([Findings(replace(findings.info, prompts=count), large)])) < 6e6
 
 
 def test_sections_that_cannot_apply_say_why(model):
@@ -141,7 +142,7 @@ def test_sections_that_cannot_apply_say_why(model):
 
 
 def test_geometry_survives_a_generation_too_long_for_the_context(model, prompts):
-    settings = Settings(tokens=tiny.CONTEXT, experiments=("shell", "generation"))
+    settings = ReportOptions(tokens=tiny.CONTEXT, experiments=("shell", "generation"))
     found = verdicts(run(model, prompts, settings))
     assert found["Thin shell"].evidence is not None
     assert "the context of" in found["D acts at once"].reason
@@ -153,7 +154,7 @@ def with_states(findings, states, groups=None):
     found = {"shell": lens.shell(), "dimension": lens.dimension(), "complexity": lens.complexity()}
     if groups is not None:
         found["discrimination"] = lens.discrimination()
-    return {name: j.verdict for name, j in verdicts(Findings(findings.about, found)).items()}
+    return {name: j.verdict for name, j in verdicts(Findings(findings.info, found)).items()}
 
 
 def test_geometry_verdicts_tell_planted_structure_from_gaussian_noise(findings):
@@ -189,7 +190,7 @@ def test_timing_holds_only_if_it_survives_an_equal_push(findings, first, verdict
     run = findings["generation"]
     steps = run.frame["condition"].map(lambda name: first.get(name, 4))
     frame = run.frame.assign(first_divergence=steps.astype("Int64"), steps_observed=steps + 1)
-    found = verdicts(Findings(findings.about, {"generation": replace(run, frame=frame)}))
+    found = verdicts(Findings(findings.info, {"generation": replace(run, frame=frame)}))
     assert found["D acts at once"].verdict == found["S acts later"].verdict == verdict
 
 
@@ -207,7 +208,7 @@ def test_a_collapse_holds_only_if_an_equal_random_push_does_not_cause_it(
     run, sound = findings["temporal"], "The keeper climbed the stairs and lit the lamp at dusk."
     outputs = run.frame["condition"].map(lambda name: "the " * 30 if name in failing else sound)
     changed = replace(run, frame=run.frame.assign(baseline=sound, output=outputs))
-    found = verdicts(Findings(findings.about, {"temporal": changed}))
+    found = verdicts(Findings(findings.info, {"temporal": changed}))
     assert found["F-dynamic is essential"].verdict == verdict
 
 
@@ -226,7 +227,7 @@ def paper_files(tmp_path_factory):
 
 
 def test_a_replication_uses_the_papers_settings(model, paper_files):
-    chosen = Settings(experiments=("dimension", "angle", "discrimination", "generation"))
+    chosen = ReportOptions(experiments=("dimension", "angle", "discrimination", "generation"))
     task = replication.paper_tasks(paper_files, chosen)[1]
     assert task.settings.tokens == 64
     findings = run(model, task.prompts, replace(task.settings, tokens=3))
@@ -242,7 +243,7 @@ def test_a_replication_uses_the_papers_settings(model, paper_files):
     first = task.prompts[:80]
     expected = pdsf.fit(model, first, **paper).generate(first, max_new_tokens=3)
     assert findings["generation"].tokens == expected.tokens
-    beside = replication.side_by_side([findings]).set_index("Quantity")
+    beside = replication.beside_published([findings]).set_index("Quantity")
     immediate = expected.summary().set_index("condition").loc["D", "paper_immediate"]
     assert beside.loc["Immediate divergence, D"].tolist() == ["SpecB", "64.0%", f"{immediate:.1%}"]
 

@@ -19,10 +19,11 @@ import torch
 
 import pdsf_lens as pdsf
 from pdsf_lens import cli
-from pdsf_lens.report import experiments, loading
-from pdsf_lens.report.findings import Findings
-from pdsf_lens.report.settings import EXPERIMENTS
-from pdsf_lens.study import scaling, team
+from pdsf_lens.claims.experiments import EXPERIMENTS
+from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.of_scale import constant_width
+from pdsf_lens.models import locating
+from pdsf_lens.study import processes
 
 
 def only(*kept):
@@ -54,14 +55,14 @@ def whole(models, tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     """The options of each load, with how many earlier models were still in memory at the time."""
-    seen, alive, load = [], weakref.WeakSet(), loading.load
+    seen, alive, load = [], weakref.WeakSet(), locating.load
 
     def counted(location, **options):
         seen.append(options | {"alive": len(alive)})
         alive.add(model := load(location, dtype=options["dtype"]))
         return model
 
-    monkeypatch.setattr(loading, "load", counted)
+    monkeypatch.setattr(locating, "load", counted)
     return seen
 
 
@@ -159,7 +160,7 @@ def test_two_processes_give_the_same_study_as_one_despite_a_missing_model(whole,
 
 
 def test_each_process_loads_on_its_own_gpu(models, tmp_path, loads, monkeypatch):
-    member, current = team.Team(), []
+    member, current = processes.Processes(), []
     member.size = 8
     with monkeypatch.context() as patch:
         patch.setenv("LOCAL_RANK", "3")
@@ -167,7 +168,7 @@ def test_each_process_loads_on_its_own_gpu(models, tmp_path, loads, monkeypatch)
         patch.setattr(torch.cuda, "device_count", lambda: 4)
         patch.setattr(torch.cuda, "set_device", current.append)
         assert (member.own_gpu(), current) == ("cuda:3", [3])
-    monkeypatch.setattr(team.Team, "own_gpu", lambda self: "cuda:3")
+    monkeypatch.setattr(processes.Processes, "own_gpu", lambda self: "cuda:3")
     study(tmp_path / "alone", models[0], *QUICK)
     study(tmp_path / "spread", models[0], *QUICK, "--device-map", "auto")
     placed = [(options.get("device"), options.get("device_map")) for options in loads]
@@ -196,13 +197,13 @@ def test_each_model_is_loaded_once_and_freed_before_the_next(models, tmp_path, l
 
 
 def test_a_model_that_fails_midway_does_not_stop_the_next(models, tmp_path, monkeypatch, capsys):
-    def shell(bench):
-        if bench.lens.residuals.states.shape[-1] == tiny.WIDTH:
+    def shell(lenses):
+        if lenses.lens.residuals.states.shape[-1] == tiny.WIDTH:
             raise torch.OutOfMemoryError("out of\nmemory")
-        return bench.lens.shell()
+        return lenses.lens.shell()
 
     with monkeypatch.context() as patch:
-        patch.setitem(experiments.RUN, "shell", shell)
+        patch.setitem(EXPERIMENTS, "shell", shell)
         assert study(tmp_path, *models, *QUICK) == 1
     assert "llama failed on narrative: out of memory" in capsys.readouterr().err
     assert "llama failed on narrative" in (tmp_path / "index.html").read_text("utf-8")
@@ -241,8 +242,8 @@ def test_any_change_gets_new_results_and_keeps_the_old(tmp_path, loads, monkeypa
     tiny.save_folder(model, seed=1)
     os.utime(model / "model.safetensors", ns=(old.st_atime_ns, old.st_mtime_ns))
     assert_fresh(model)
-    counted = loading.load
-    monkeypatch.setattr(loading, "load", lambda name, **options: counted(model, **options))
+    counted = locating.load
+    monkeypatch.setattr(locating, "load", lambda name, **options: counted(model, **options))
     for commit in ("aaa", "bbb"):
         found = str(Path(commit, "config.json"))
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *a, f=found, **k: f)
@@ -263,4 +264,28 @@ def test_any_change_gets_new_results_and_keeps_the_old(tmp_path, loads, monkeypa
 def test_widths_hold_only_if_flat_where_their_control_grows(sizes, power, null_power, verdict):
     rows = [(d, bin, 4.0 * d**power, 9.0 * d**null_power) for d in sizes for bin in "DS"]
     frame = pd.DataFrame(rows, columns=["d_model", "bin", "value", "null"])
-    assert scaling.CLAIM.judge(frame).verdict == verdict
+    assert constant_width.judge(frame).verdict == verdict
+
+
+def test_a_fault_is_never_kept_as_a_reason_not_to_test(models, tmp_path, monkeypatch, capsys):
+    def faulty(lenses):
+        (_,) = lenses.lens.layers
+
+    with monkeypatch.context() as patch:
+        patch.setitem(EXPERIMENTS, "shell", faulty)
+        assert study(tmp_path, models[0], *QUICK) == 1
+        assert cli.main(["report", models[0], *QUICK, "-o", str(tmp_path / "page.html")]) == 1
+    out, err = capsys.readouterr()
+    assert "Not tested" not in out
+    assert "ValueError: too many values to unpack" in err
+    assert study(tmp_path, models[0], *QUICK) == 0
+    assert pd.read_csv(tmp_path / "claims.csv")["value"].notna().tolist() == [True]
+
+
+def test_our_warnings_reach_the_console_and_the_pages_also_on_resuming(models, tmp_path, capsys):
+    (few := tmp_path / "few.txt").write_text("one\ntwo\nthree\nfour", "utf-8")
+    for _ in range(2):
+        assert study(tmp_path, models[0], "--prompts", few, *only("generation")) == 0
+        assert capsys.readouterr().err.count("Warning: Left out S, F-topK") == 1
+    for page in (tmp_path / "index.html", *tmp_path.glob("runs/*/*/report.html")):
+        assert "Left out S, F-topK" in page.read_text("utf-8")

@@ -1,7 +1,5 @@
 """Edits made of other edits: matched, dosed, chained, limited in time or spread over the prompt."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
@@ -9,19 +7,11 @@ from numbers import Integral
 
 from torch import Tensor
 
-from pdsf_lens.edits.protocol import (
-    Builtin,
-    Edit,
-    EditFunction,
-    Run,
-    Step,
-    check_edit,
-    describe,
-    start,
-    stateless,
-)
-from pdsf_lens.geometry.parts import Parts
-from pdsf_lens.geometry.pca import angle_between, length, turn, unit
+from pdsf_lens.decomposition.fit_and_split import Parts
+from pdsf_lens.decomposition.vectors import angle_between, length, turn, unit
+from pdsf_lens.edits import protocol
+from pdsf_lens.edits.protocol import Builtin, Edit, EditFunction, Run, Step, describe, start
+from pdsf_lens.errors import Refusal
 
 
 def _start_inner(edit: Edit, run: Run) -> EditFunction:
@@ -42,13 +32,13 @@ class _Wrapper(Builtin):
     @property
     def stateless(self) -> bool:
         """Whether no edit inside keeps memory."""
-        return all(map(stateless, self._inner))
+        return all(map(protocol.stateless, self._inner))
 
     def __post_init__(self) -> None:
         for edit in self._inner:
-            check_edit(edit)
+            protocol.check_edit(edit)
             if isinstance(edit, WholePrompt):
-                raise ValueError(f"Put WholePrompt outermost, around {type(self).__name__}(...).")
+                raise Refusal(f"Put WholePrompt outermost, around {type(self).__name__}(...).")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +86,7 @@ class Dose(_Wrapper):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (math.isfinite(self.push) and self.push >= 0):
-            raise ValueError(f"push is a share of the state's norm, from 0; got {self.push!r}.")
+            raise Refusal(f"push is a share of the state's norm, from 0; got {self.push!r}.")
 
     def start(self, run: Run) -> EditFunction:
         """Start the edit."""
@@ -151,7 +141,7 @@ class AtSteps(_Wrapper):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(isinstance(step, Integral) and step >= 0 for step in self._steps):
-            raise ValueError(f"Steps are whole numbers from 0; got {self.steps!r}.")
+            raise Refusal(f"Steps are whole numbers from 0; got {self.steps!r}.")
 
     @property
     def _steps(self) -> Collection[int]:
@@ -183,7 +173,7 @@ class WholePrompt(_Wrapper):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.stateless:
-            raise ValueError(
+            raise Refusal(
                 f"{describe(self.edit)} keeps memory from step to step, so it cannot cover a whole "
                 "prompt at once. If it keeps none, give it the attribute stateless = True."
             )

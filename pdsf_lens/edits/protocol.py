@@ -1,7 +1,5 @@
 """What an edit is, and what it is told."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -9,8 +7,9 @@ from typing import Any, Protocol, runtime_checkable
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pdsf_lens.geometry.parts import Parts
-from pdsf_lens.geometry.subspaces import Bin, Subspaces
+from pdsf_lens.decomposition.fit_and_split import Parts
+from pdsf_lens.decomposition.subspaces import Bin, Subspaces, check_bin
+from pdsf_lens.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -61,10 +60,10 @@ class Run:
 
     def rank(self, bin: Bin) -> int:
         """How many coordinates `bin` has here. An empty bin is refused."""
-        rank = self.subspaces.rank(bin)
+        rank = int(self.subspaces.rank(bin))
         if rank == 0:
             remedy = {"P": "with an anchor", "F-dynamic": "with a longer fit_dynamic"}
-            raise ValueError(
+            raise Refusal(
                 f"{bin} is empty at layer {self.layer}, so it cannot be edited. Fit the lens "
                 f"{remedy.get(str(bin), 'on more, or more varied, prompts')}, or edit another bin."
             )
@@ -124,3 +123,13 @@ class Builtin:
             if value is not None
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BinEdit(Builtin):
+    """A built-in edit of one bin."""
+
+    bin: Bin
+
+    def __post_init__(self) -> None:
+        check_bin(self.bin)

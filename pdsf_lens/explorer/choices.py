@@ -1,14 +1,16 @@
 """The explorer's menu of edits, and the two conditions that a choice from it makes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from pdsf_lens.edits import Edit, Freeze, Matched, Mix, Rotate, Run, Scale, Turn
-from pdsf_lens.edits.protocol import EditFunction, start
+from pdsf_lens.edits.combine import Matched
+from pdsf_lens.edits.freeze import Freeze
+from pdsf_lens.edits.protocol import Edit, EditFunction, Run, start
+from pdsf_lens.edits.rotate import Mix, Rotate
+from pdsf_lens.edits.scale import Scale
+from pdsf_lens.edits.turn_and_stretch import Turn
 
 CONTROL = "random, matched"
 EDITS: dict[str, Callable[[str], Edit]] = {

@@ -1,7 +1,5 @@
 """The explorer's controls, and what happens when one changes."""
 
-from __future__ import annotations
-
 from contextlib import redirect_stdout
 from html import escape
 from io import StringIO
@@ -9,10 +7,13 @@ from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
+import torch
 
 from pdsf_lens.arguments import SEED, block_of
-from pdsf_lens.explorer import choices, parts
-from pdsf_lens.geometry.subspaces import BINS
+from pdsf_lens.decomposition.subspaces import BINS
+from pdsf_lens.errors import Refusal
+from pdsf_lens.explorer import choices
+from pdsf_lens.explorer.parts_table import parts_of, table
 from pdsf_lens.results.generation import Generation
 
 _READING = (
@@ -81,7 +82,7 @@ class Explorer(widgets.VBox):
             with redirect_stdout(StringIO()):  # progress bars would pile up in the notebook's log
                 self._measure()
                 self._generate()
-        except (ValueError, RuntimeError) as error:  # a refused choice, or memory running out
+        except (Refusal, torch.OutOfMemoryError) as error:
             self.error = str(error)
         finally:
             self._show()
@@ -92,8 +93,8 @@ class Explorer(widgets.VBox):
             return
         self.parts = self._measured = None
         if not self.prompt.value.strip():
-            raise ValueError("Type a prompt, then press Run.")
-        self.parts, self._measured = parts.measure(self._lens, *wanted), wanted
+            raise Refusal("Type a prompt, then press Run.")
+        self.parts, self._measured = parts_of(self._lens, *wanted), wanted
 
     def _generate(self) -> None:
         self.run = self._lens.generate(
@@ -109,5 +110,5 @@ class Explorer(widgets.VBox):
         reading = f'<p style="font-size: 13px; line-height: 1.6; margin: 0.5em 0">{_READING}</p>'
         self._message.value = "" if self.error is None else alert.format(escape(self.error))
         self._outputs.value = "" if self.run is None else self.run.browse() + reading
-        self._table.value = "" if self.parts is None else parts.table(self.parts, self.layer.value)
+        self._table.value = "" if self.parts is None else table(self.parts, self.layer.value)
         self._button.description = "Run"

@@ -4,12 +4,9 @@ Transformers owns the loop over blocks, and with it the masks and rotary embeddi
 a replica of the model in which each block sits behind a gate that can skip it, tap it or stop.
 """
 
-from __future__ import annotations
-
 import copy
 import inspect
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +15,10 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from pdsf_lens.models.base import Entry, Model, Resid, Taps
-from pdsf_lens.models.cache import Cache, Heads, KeyValues
-from pdsf_lens.models.lean import BLOCKS, lean, supports_sdpa
-from pdsf_lens.models.linear import FastMatmuls
+from pdsf_lens.models.adapter import KnownResid, Model, Resid, Shortcuts, Taps
+from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
+from pdsf_lens.models.fast.onednn import matmuls
+from pdsf_lens.models.fast.unwrapping import BLOCKS, supports_sdpa, unwrapped
 from pdsf_lens.models.modules import replica
 from pdsf_lens.models.revisions import commit_of
 
@@ -56,15 +53,15 @@ class _Route:
     """What the gates do in the current pass."""
 
     taps: Taps = field(default_factory=dict)
-    entry: Entry | None = None
+    entry: KnownResid | None = None
     last: int = 0
     tuples: bool = False  # whether this model's blocks return tuples
 
 
 class _Gate(nn.Module):
-    def __init__(self, block: nn.Module, layer: int, route: _Route, *, reroute: bool) -> None:
+    def __init__(self, block: nn.Module, layer: int, route: _Route, *, onednn: bool) -> None:
         super().__init__()
-        vars(self).update(_block=block, _layer=layer, _route=route, _reroute=reroute)
+        vars(self).update(_block=block, _layer=layer, _route=route, _onednn=onednn)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
@@ -72,7 +69,7 @@ class _Gate(nn.Module):
     def forward(self, resid: Resid, *args: Any, **kwargs: Any) -> Any:
         route, layer, extras = self._route, self._layer, (None,)
         if route.entry is None or layer > route.entry[0]:
-            with FastMatmuls() if self._reroute else nullcontext():
+            with matmuls(self._onednn):
                 output = self._block(resid, *args, **kwargs)
             route.tuples = isinstance(output, tuple)
             resid, extras = (output[0], output[1:]) if route.tuples else (output, extras)
@@ -101,20 +98,16 @@ class Bridged(Model):
         if "past_key_values" not in self._takes:
             raise self.unsupported("it keeps no keys and values")
         self._config = self.inner.config.get_text_config()
-        self._route = _Route()
-        self._replicas: dict[bool, nn.Module] = {}
+        self._route, self.roots = _Route(), [module, self.inner]
+        self._replicas: dict[Shortcuts, nn.Module] = {}
 
-    @property
+    @cached_property
     def processed(self) -> bool:
         return bool(self.module._weights_processed)
 
     @property
     def revision(self) -> str | None:
         return commit_of(self.module, self.inner.config.name_or_path)
-
-    @property
-    def roots(self) -> list[nn.Module]:
-        return [self.module, self.inner]
 
     @cached_property
     def ordinary(self) -> bool:
@@ -135,34 +128,38 @@ class Bridged(Model):
         return {"prepend_bos": False, "attention_mask": mask.long()}
 
     def new_cache(self, capacity: int) -> Cache:
-        return KeyValues(capacity) if self.fast else _OwnCache(config=self.inner.config)
+        return (
+            KeyValues(capacity)
+            if self.shortcuts.share_passes
+            else _OwnCache(config=self.inner.config)
+        )
 
     @cached_property
-    def _unwrappable(self) -> bool:
+    def unwrappable(self) -> bool:
         """Processed weights live in the wrappers, and accelerate binds hooks to the originals."""
         placed = any(hasattr(module, "_hf_hook") for module in self.inner.modules())
         known = all(type(block).__name__ in BLOCKS for block in self.module.blocks)
         return known and not placed and not self.processed
 
     @cached_property
-    def _sdpa(self) -> bool:
-        return self._unwrappable and supports_sdpa(self.inner, self.module.blocks)
+    def takes_sdpa(self) -> bool:
+        return self.unwrappable and supports_sdpa(self.inner, self.module.blocks)
 
-    def capturable(self, capacity: int) -> bool:
+    def has_fixed_shapes(self, capacity: int) -> bool:
+        """Whether every decode step over this many positions can have the same shapes."""
         window = getattr(self._config, "sliding_window", None) or capacity
-        return self.fast and self._sdpa and capacity <= window and "position_ids" in self._takes
+        return capacity <= window and "position_ids" in self._takes
 
     def _replica(self) -> nn.Module:
         """The model with gates, copied only along the way from its root to its blocks."""
-        unwrap = self.fast and self._unwrappable
-        config = copy.deepcopy(self._config)
+        unwrap, config = self.shortcuts.unwrap, copy.deepcopy(self._config)
         config.output_attentions = config.output_hidden_states = False
-        if unwrap and self._sdpa:
+        if self.shortcuts.sdpa:
             config._attn_implementation = "sdpa"
         configs = {id(self._config): config}
-        reroute = self.fast and not unwrap and self.device.type == "cpu"
+        onednn = self.shortcuts.onednn and not unwrap  # unwrapped layers call it themselves
         gates = nn.ModuleList(
-            _Gate(lean(block, configs) if unwrap else block, i, self._route, reroute=reroute)
+            _Gate(unwrapped(block, configs) if unwrap else block, i, self._route, onednn=onednn)
             for i, block in enumerate(self.module.blocks)
         )
 
@@ -184,7 +181,7 @@ class Bridged(Model):
         mask: Bool[Tensor, "row pos"],
         cache: Cache,
         taps: Taps,
-        entry: Entry | None = None,
+        entry: KnownResid | None = None,
     ) -> Resid:
         ones = mask.long()
         positions = (ones.cumsum(dim=-1) - 1).clamp_min(0)[:, -tokens.shape[1] :]
@@ -202,12 +199,12 @@ class Bridged(Model):
         positions: Int[Tensor, "row new"],
         cache: Any,
         taps: Taps,
-        entry: Entry | None,
+        entry: KnownResid | None,
         last: int,
     ) -> Resid:
         """The `resid_post` of block `last`, running only the blocks after the entry."""
-        if self.fast not in self._replicas:
-            self._replicas[self.fast] = self._replica()
+        if (shortcuts := replace(self.shortcuts, record=None)) not in self._replicas:
+            self._replicas[shortcuts] = self._replica()
         if isinstance(cache, KeyValues):
             cache = transformers.Cache(layers=[_CacheLayer(cache, i) for i in range(self.n_layers)])
         inputs = {"attention_mask": mask, "past_key_values": cache, "use_cache": True}
@@ -216,7 +213,7 @@ class Bridged(Model):
         route = self._route
         route.taps, route.entry, route.last = taps, entry, last
         try:
-            self._replicas[self.fast](tokens, **inputs)
+            self._replicas[shortcuts](tokens, **inputs)
         except _Arrived as arrived:
             return arrived.args[0]
         finally:

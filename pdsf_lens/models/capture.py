@@ -1,21 +1,16 @@
 """Caching `resid_post`, and ranking the tokens that follow."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pdsf_lens.models.base import Model, Resid
-from pdsf_lens.models.batching import in_batches, pass_tokens, plan, row_limit
-from pdsf_lens.models.head import Head
-from pdsf_lens.models.streams import Reader
-from pdsf_lens.models.text import Ids, pad
-from pdsf_lens.progress import progress
+from pdsf_lens.models.adapter import Model, Resid
+from pdsf_lens.models.engine.batching import pass_tokens, row_limit
+from pdsf_lens.models.engine.streams import BatchReader
+from pdsf_lens.models.tokenizing import Ids, pad
 
 # The most logits that exist at once: 32 MB in float32.
 LOGITS_AT_ONCE = 2**23
@@ -33,23 +28,17 @@ def capture(
     model: Model, ids: Sequence[Ids], layers: Sequence[int]
 ) -> tuple[Float[Tensor, "layer prompt d_model"], Float[Tensor, "prompt d_model"]]:
     """Each prompt's last position at `layers`, and at the last block. Duplicates run once."""
-    distinct = {row: index for index, row in reversed(list(enumerate(ids)))}
-    firsts = np.sort(list(distinct.values()))
-    reader = Reader(model, ids)
-    kept = [*layers, model.n_layers - 1]
-    states = torch.empty(
-        len(kept), len(ids), model.d_model, dtype=torch.float32, device=model.device
-    )
+    distinct = {row: index for index, row in enumerate(dict.fromkeys(ids))}
+    reader, kept = BatchReader(model, list(distinct)), [*layers, model.n_layers - 1]
+    shape = len(kept), len(distinct), model.d_model
+    states = torch.empty(shape, dtype=torch.float32, device=model.device)
 
     def limit(length: int) -> int:
         return min(row_limit(model, length), max(1, pass_tokens(model) // (length - reader.shared)))
 
-    batches = [firsts[b] for b in plan([len(ids[i]) for i in firsts], limit)]
-    with progress(len(firsts), "Capturing", "prompt") as bar:
-        for batch, found in in_batches(batches, lambda b: reader.read(b, layers).states):
-            states[:, batch] = torch.stack([found[layer] for layer in kept]).float()
-            bar.update(len(batch))
-    if len(firsts) < len(ids):
+    for prompts, found in reader.each(lambda batch: batch.states, limit, "Capturing", layers):
+        states[:, prompts] = torch.stack([found[layer] for layer in kept]).float()
+    if len(distinct) < len(ids):
         states = states[:, [distinct[row] for row in ids]]
     return states[:-1], states[-1]
 
@@ -75,9 +64,10 @@ def _untie(
     """Order the top two in float64 where float32 rounding, and so the batch, would decide."""
     first, second = logits.gather(-1, top).T
     tied = first - second <= TIE * first.abs()
-    if not (model.fast and model.dtype == torch.float32 and not logits.is_mps and tied.any()):
+    exact = model.shortcuts.share_passes and model.dtype == torch.float32 and not logits.is_mps
+    if not (exact and tied.any()):
         return top
-    first, second = Head(model).precise_logits(final, top).T
+    first, second = model.head.precise_logits(final, top).T
     return torch.where((tied & (second > first))[:, None], top.flip(-1), top)
 
 

@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pdsf_lens.models.base import Model
-from pdsf_lens.models.linear import linear
 from pdsf_lens.models.modules import without_hooks
+
+if TYPE_CHECKING:
+    from pdsf_lens.models.adapter import Model
 
 # Rows per slice of the unembedding, so that a float32 copy of all of it never exists.
 VOCAB_SLICE = 16384
 
 
 class Head:
-    """Reads the final norm and the unembedding. Make one per call: it remembers the weights."""
+    """Reads the final norm and the unembedding. It remembers them, so it serves one call."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -87,6 +89,6 @@ class Head:
         """How much each vector adds to every logit, relative to the mean logit."""
         normed = self._seen(vectors.to(self._gain)) * self._gain
         with self._weights() as rows:
-            slices = [linear(normed.to(rows.device), p.float()) for p in rows.split(VOCAB_SLICE)]
+            slices = [F.linear(normed.to(rows.device), p.float()) for p in rows.split(VOCAB_SLICE)]
         logits = torch.cat(slices, dim=-1)
         return logits - logits.mean(dim=-1, keepdim=True)

@@ -1,7 +1,6 @@
 """The adapter for `HookedTransformer`."""
 
-from __future__ import annotations
-
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import Tensor
 from transformer_lens.utilities import get_attention_mask
 from transformers import GenerationConfig
 
-from pdsf_lens.models.base import Entry, Model, Resid, Taps
-from pdsf_lens.models.cache import Cache, KeyValues
-from pdsf_lens.models.linear import FastMatmuls, linear
+from pdsf_lens.errors import Refusal
+from pdsf_lens.models.adapter import KnownResid, Model, Resid, Taps
+from pdsf_lens.models.engine.cache import Cache, KeyValues
+from pdsf_lens.models.fast.onednn import linear, matmuls
 from pdsf_lens.models.revisions import commit_of
 
 # Centring leaves a mean of rounding error, far below that of any trained matrix.
@@ -40,7 +40,7 @@ class Hooked(Model):
         if self.cfg.attention_dir != "causal":
             raise self.unsupported("its attention is not causal")
 
-    @property
+    @cached_property
     def processed(self) -> bool:
         if self.cfg.normalization_type.endswith("Pre"):
             return True
@@ -74,13 +74,13 @@ class Hooked(Model):
                 get_attention_mask(self.tokenizer, tokens, prepend_bos, "left") > 0, mask
             ):
                 return {"prepend_bos": prepend_bos}
-        raise ValueError(
+        raise Refusal(
             "A prompt starts with the padding token, which HookedTransformer.generate would mask. "
             "Remove it from the prompt, or use lens.generate."
         )
 
     def unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
-        if not self.fast:
+        if not self.shortcuts.share_passes:
             return super().unembed(normed)
         return linear(normed, self.module.W_U.T, self.module.b_U)  # the module copies W_U each call
 
@@ -90,7 +90,7 @@ class Hooked(Model):
         mask: Bool[Tensor, "row pos"],
         cache: Cache,
         taps: Taps,
-        entry: Entry | None = None,
+        entry: KnownResid | None = None,
     ) -> Resid:
         assert isinstance(cache, KeyValues)
         model, ones = self.module, mask.long()
@@ -103,7 +103,7 @@ class Hooked(Model):
                 resid = entry[1]
             else:
                 device = model.blocks[layer].attn.W_O.device
-                with FastMatmuls():
+                with matmuls(self.shortcuts.onednn):
                     resid = model.blocks[layer](
                         resid.to(device),
                         shortformer_pos_embed=None if positions is None else positions.to(device),

@@ -1,6 +1,4 @@
-"""Loading a model, and choosing the adapter for one that the user loaded."""
-
-from __future__ import annotations
+"""Loading a model from the Hub or a folder."""
 
 import os
 from importlib.metadata import version
@@ -8,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pdsf_lens.models.base import Model
+from pdsf_lens.errors import Refusal
 from pdsf_lens.models.revisions import REQUESTED
 
 
@@ -30,7 +28,7 @@ def load(
     """
     precision = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if not (isinstance(precision, torch.dtype) and precision.is_floating_point):
-        raise ValueError(f"Unknown dtype {dtype!r}. Choose float32, bfloat16 or float16.")
+        raise Refusal(f"Unknown dtype {dtype!r}. Choose float32, bfloat16 or float16.")
     if device is None and not {"device_map", "n_devices"} & options.keys():
         device = "cuda" if torch.cuda.is_available() else "cpu"
     name = os.path.expanduser(name)
@@ -39,9 +37,7 @@ def load(
             f"There is no folder {name}. Give a model's folder or its Hub name."
         )
     if "offload_folder" in options and version("transformer-lens").startswith("3."):
-        raise ValueError(
-            'Offloading to disk needs TransformerLens 4: install "transformer-lens>=4".'
-        )
+        raise Refusal('Offloading to disk needs TransformerLens 4: install "transformer-lens>=4".')
     model = _loader(hooked)(name, device=device, dtype=precision, **options).eval()
     if not {"checkpoint_index", "checkpoint_value"} & options.keys():
         REQUESTED[model] = options.get("revision") or "main"
@@ -61,21 +57,3 @@ def _loader(hooked: bool) -> Any:
             '"transformer-lens<4".'
         ) from error
     return HookedTransformer.from_pretrained_no_processing
-
-
-def wrap(model: Any) -> Model:
-    """The adapter for a TransformerLens model. It is cheap, so each call makes its own."""
-    classes = {cls.__name__ for cls in type(model).__mro__}
-    if "HookedTransformer" in classes:
-        from pdsf_lens.models.hooked import Hooked
-
-        return Hooked(model)
-    if "TransformerBridge" in classes:
-        from pdsf_lens.models.bridged import Bridged
-
-        return Bridged(model)
-    raise TypeError(
-        f"Unsupported model: expected a HookedTransformer or a TransformerBridge, got "
-        f"{type(model).__name__}. Load it with pdsf_lens.load(name). A remote bridge cannot run "
-        "edits written in Python."
-    )

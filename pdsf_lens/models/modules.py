@@ -1,7 +1,5 @@
 """Looking at and copying torch modules without changing them."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 

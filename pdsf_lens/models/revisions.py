@@ -1,7 +1,5 @@
 """Which Hub commit a model's weights came from. Transformers does not keep it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary

@@ -21,7 +21,7 @@ class Cutoffs:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class PairFeatures:
     """All that the default classifier knows about a pair."""
 
     degeneracy: float
@@ -46,11 +46,11 @@ class Evidence:
         return FRAME_SHIFT if self.reframing >= cutoffs.reframing else VARIANT
 
 
-def measure(baseline: str, output: str) -> Evidence:
+def features_of(baseline: str, output: str) -> PairFeatures:
     """Take the measures of a pair."""
     before, after = read(baseline), read(output)
     overlap = 1.0 if similarity.same_wording(before, after) else similarity.overlap(before, after)
-    return Evidence(
+    return PairFeatures(
         degeneracy=degeneracy.score(after),
         baseline_degeneracy=degeneracy.score(before),
         switched_language=language.switched(before, after),
@@ -119,7 +119,7 @@ def degenerate(texts: str | Iterable[str]) -> list[bool]:
 
 
 def _default_judge(baseline: str, output: str) -> str:
-    return measure(baseline, output).label(fitted_cutoffs())
+    return features_of(baseline, output).label(fitted_cutoffs())
 
 
 def _texts(texts: str | Iterable[str], name: str) -> list[str]:

@@ -1,22 +1,12 @@
 """Figures of what edits do: survival, outcomes, the depth map, KL, recovery and decay."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from pdsf_lens.plots.style import (
-    BIN_COLOURS,
-    CONTROL,
-    add_curve,
-    lines_for,
-    panels,
-    plain,
-    whole_ticks,
-)
+from .style import BIN_COLOURS, CONTROL, add_curve, lines_for, panels, plain, whole_ticks
 
 # From mild to severe, in lightness as well as hue, and apart from the bins' colours.
 OUTCOME_COLOURS = {

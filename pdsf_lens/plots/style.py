@@ -1,7 +1,5 @@
 """Colours, layout and the pieces that every figure is built from."""
 
-from __future__ import annotations
-
 import html
 import re
 import textwrap

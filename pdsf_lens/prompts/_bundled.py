@@ -1,7 +1,5 @@
 """The three bundled sets: model-written prompts that follow the design of Guda (2026)."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from importlib import resources

@@ -1,7 +1,5 @@
 """The rules that every prompt set obeys, and the limits on its size."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from collections.abc import Set as AbstractSet
 from numbers import Real
@@ -9,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from pdsf_lens.errors import Refusal
 
 # The sets of Guda (2026) hold at most 224 prompts, and a large study about 10,000.
 MAX_PROMPTS = 100_000
@@ -42,9 +42,9 @@ def ordered(values: Any, what: str, expected: str) -> tuple[Any, ...]:
 def check_count(count: int) -> None:
     """Refuse a set with no prompts, or with more than the limit."""
     if count == 0:
-        raise ValueError("There are no prompts. A prompt set needs at least one.")
+        raise Refusal("There are no prompts. A prompt set needs at least one.")
     if count > MAX_PROMPTS:
-        raise ValueError(
+        raise Refusal(
             f"There are more prompts than the limit of {MAX_PROMPTS:,}. "
             "Take a sample, or split them into several sets."
         )
@@ -53,7 +53,7 @@ def check_count(count: int) -> None:
 def check_size(size: int, what: str) -> None:
     """Refuse a file that is larger than the limit."""
     if size > MAX_FILE_BYTES:
-        raise ValueError(
+        raise Refusal(
             f"{what} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. "
             "Keep only the prompts, or split the file."
         )
@@ -62,7 +62,7 @@ def check_size(size: int, what: str) -> None:
 def check_cells(count: int) -> None:
     """Refuse a table that has more cells than the limit."""
     if count > MAX_CELLS:
-        raise ValueError(
+        raise Refusal(
             f"The table has more cells than the limit of {MAX_CELLS:,}. "
             "Remove the rows and columns that you do not need."
         )
@@ -80,9 +80,9 @@ def checked_texts(values: Any) -> tuple[str, ...]:
                 f"Prompt {index} is {type(text).__name__} ({text!r:.40}), not a string. {remedy}."
             )
         if not text.strip():
-            raise ValueError(f"Prompt {index} is empty or only whitespace. Write it or remove it.")
+            raise Refusal(f"Prompt {index} is empty or only whitespace. Write it or remove it.")
         if len(text) > MAX_PROMPT_CHARS:
-            raise ValueError(
+            raise Refusal(
                 f"Prompt {index} has {len(text):,} characters, over the limit of "
                 f"{MAX_PROMPT_CHARS:,}. Shorten it or split it."
             )
@@ -98,7 +98,7 @@ def checked_groups(values: Any, count: int) -> tuple[str, ...]:
                 f"The group of prompt {index} is {type(group).__name__}. Use a string or a number."
             )
         if is_missing(group):
-            raise ValueError(
+            raise Refusal(
                 f"Prompt {index} has no group. Give every prompt a group, or give no groups."
             )
     return tuple(str(group) for group in groups)
@@ -113,13 +113,11 @@ def checked_factors(factors: Any, count: int) -> dict[str, tuple[int, ...]]:
     checked = {}
     for name, values in factors.items():
         if not isinstance(name, str) or not name.strip() or name in RESERVED_COLUMNS:
-            raise ValueError(
-                f"{name!r} cannot name a factor. Use any string but 'text' and 'group'."
-            )
+            raise Refusal(f"{name!r} cannot name a factor. Use any string but 'text' and 'group'.")
         levels = _one_per_prompt(values, count, f"factor {name!r}")
         for index, level in enumerate(levels):
             if not isinstance(level, (Real, np.bool_)) or level not in (0, 1):
-                raise ValueError(
+                raise Refusal(
                     f"Factor {name!r} is {level!r} for prompt {index}, but a level is 0 or 1. "
                     "Recode it, or use groups for labels with more values."
                 )
@@ -144,7 +142,7 @@ def is_missing(value: Any) -> bool:
 def _one_per_prompt(values: Any, count: int, what: str) -> tuple[Any, ...]:
     items = ordered(values, what, "a list with one value per prompt")
     if len(items) != count:
-        raise ValueError(
+        raise Refusal(
             f"The length of {what} is {len(items)}, but there are {count} prompts. "
             "Give one value per prompt."
         )
@@ -161,10 +159,10 @@ def _conversation(values: Any, index: int) -> Conversation:
             and all(isinstance(item, str) for pair in message.items() for item in pair)
             and message["role"].strip()
         ):
-            raise ValueError(
+            raise Refusal(
                 f"Message {position} of conversation {index} is {message!r:.60}. "
                 "Write it as {'role': 'user', 'content': '...'}, with strings for values."
             )
     if not any(message["content"].strip() for message in messages):
-        raise ValueError(f"Conversation {index} is empty. Write it or remove it.")
+        raise Refusal(f"Conversation {index} is empty. Write it or remove it.")
     return tuple({str(key): str(value) for key, value in m.items()} for m in messages)

@@ -1,12 +1,12 @@
 """CSV and TSV: choosing the delimiter, and making sure that it cuts no prompt."""
 
-from __future__ import annotations
-
 import csv
 import io
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+from pdsf_lens.errors import Refusal
 
 from ._checks import MAX_FILE_BYTES
 from ._grid import (
@@ -30,7 +30,7 @@ def read_delimited(
 ) -> Table:
     """Return the table in CSV or TSV text. `usual` is the delimiter that its format implies."""
     if delimiter is not None and len(delimiter) != 1:
-        raise ValueError(f"delimiter={delimiter!r} must be a single character, such as ';'.")
+        raise Refusal(f"delimiter={delimiter!r} must be a single character, such as ';'.")
     with _long_fields():
         chosen = delimiter or _delimiter(content, usual, text, header)
         rows = filled_rows(_rows(content, chosen, strict=True))
@@ -40,7 +40,7 @@ def read_delimited(
     if top := find_header(rows, text, header):
         _check_widths([row for row in rows if row.number > top.number], top, chosen)
     elif len({len(row.cells) for row in rows}) > 1:
-        raise ValueError(
+        raise Refusal(
             f"The rows have different numbers of cells. Quote the prompts that hold {chosen!r}, "
             "or pass format='text' to take each whole line as a prompt."
         )
@@ -65,7 +65,7 @@ def _rows(content: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
             yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
+        raise Refusal(
             f"Row {line} opens a quote that does not end with its cell. Put the whole cell in "
             'quotes and double the quotes inside it, as in """Stop,"" she said."'
         ) from error
@@ -97,7 +97,7 @@ def _check_widths(body: Sequence[Row], top: Row, delimiter: str) -> None:
     width = max(len(top.cells), min((len(row.cells) for row in body), default=0))
     for row in body:
         if len(row.cells) > width or not all(map(is_blank, row.cells[named:])):
-            raise ValueError(
+            raise Refusal(
                 f"Row {row.number} has {len(row.cells)} cells, but the header names {named}. "
                 f"Put quotes around a prompt that holds {delimiter!r}, or name every column."
             )
@@ -108,7 +108,7 @@ def _check_padding(table: Table, text: str | None, delimiter: str) -> None:
         if not (name.startswith(" ") and is_text_name(name, text)):
             continue
         if 2 * sum((cell or "").startswith(" ") for cell in cells) > len(cells):
-            raise ValueError(
+            raise Refusal(
                 f"A space follows {delimiter!r} in the header and most rows, so it may or may not "
                 f"start each prompt. Remove it, or pass delimiter={delimiter!r} to keep it."
             )

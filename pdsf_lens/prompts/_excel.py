@@ -1,13 +1,13 @@
 """xlsx workbooks: choosing the sheet, and taking only cells whose text is certain."""
 
-from __future__ import annotations
-
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+
+from pdsf_lens.errors import Refusal
 
 from ._checks import check_size
 from ._grid import HeaderRow, Row, filled_rows, find_header, table_of_rows
@@ -28,7 +28,7 @@ def read_workbook(path: Path, *, text: str | None, header: HeaderRow, sheet: str
             check_size(sum(part.file_size for part in archive.infolist()), "The unpacked workbook")
         sheets = _sheets(path, sheet)
     except _DAMAGE as error:
-        raise ValueError(
+        raise Refusal(
             f"This is not a readable xlsx workbook ({error}). "
             "Save it again as .xlsx, with no password."
         ) from error
@@ -36,7 +36,7 @@ def read_workbook(path: Path, *, text: str | None, header: HeaderRow, sheet: str
     found = {name: rows for name, rows in filled.items() if find_header(rows, text, header)}
     found = found or filled
     if len(found) > 1:
-        raise ValueError(
+        raise Refusal(
             f"The prompts could be on any of the sheets {list(found)}. Choose one with sheet=, "
             "or save it as a file of its own."
         )
@@ -54,7 +54,7 @@ def _sheets(path: Path, sheet: str | None) -> dict[str, list[Row]]:
     ):
         names = [page.title for page in results.worksheets]
         if sheet is not None and sheet not in names:
-            raise ValueError(f"There is no sheet {sheet!r}. Use one of {names}.")
+            raise Refusal(f"There is no sheet {sheet!r}. Use one of {names}.")
         visible = [name for name in names if results[name].sheet_state == "visible"]
         chosen = visible if sheet is None else [sheet]
         return {name: filled_rows(_rows(results[name], formulas[name])) for name in chosen}

@@ -1,11 +1,11 @@
 """From a path to a table: the format, the size limit, and decoding."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
+
+from pdsf_lens.errors import Refusal
 
 from . import _json
 from ._checks import MAX_FILE_BYTES, check_size
@@ -54,7 +54,7 @@ def read_fields(
         document = _json.parse(_content(path))
         if isinstance(document, dict) and {"texts", "factors"} <= document.keys() <= _SAVED_KEYS:
             if (text, group, factors) != (None, None, None):
-                raise ValueError("This is a saved set, with no columns. Pass only its path.")
+                raise Refusal("This is a saved set, with no columns. Pass only its path.")
             return document
         table = _json.table_of_document(document, text)
     else:
@@ -66,11 +66,11 @@ def read_fields(
 def _format(path: Path, format: Format | None) -> Format:
     formats = list(dict.fromkeys(_SUFFIXES.values()))
     if path.is_dir():
-        raise ValueError("This is a folder. Give the path of a prompt file.")
+        raise Refusal("This is a folder. Give the path of a prompt file.")
     if format is not None and format not in formats:
-        raise ValueError(f"There is no format {format!r}. Use one of {formats}.")
+        raise Refusal(f"There is no format {format!r}. Use one of {formats}.")
     if format is None and path.suffix.lower() not in _SUFFIXES:
-        raise ValueError(
+        raise Refusal(
             f"The file's ending does not name a supported format. Save it as one of "
             f"{', '.join(_SUFFIXES)}, or set format= to one of {formats}."
         )
@@ -81,9 +81,9 @@ def _check_options(
     kind: Format, *, text: str | None, header: HeaderRow, delimiter: str | None, sheet: str | None
 ) -> None:
     if header not in ("auto", None) and (type(header) is not int or header < 1):
-        raise ValueError(f"header={header!r} must be a row number from 1, 'auto' or None.")
+        raise Refusal(f"header={header!r} must be a row number from 1, 'auto' or None.")
     if text is not None and not isinstance(text, str):
-        raise ValueError(f"text= takes a column name as a string, not {text!r}.")
+        raise Refusal(f"text= takes a column name as a string, not {text!r}.")
     misplaced = {
         "text": text is not None and kind == "text",
         "header": header != "auto" and kind not in ("csv", "tsv", "xlsx"),
@@ -92,7 +92,7 @@ def _check_options(
     }
     for option, wrong in misplaced.items():
         if wrong:
-            raise ValueError(f"{option}= does not apply to {kind} files. Drop it, or set format=.")
+            raise Refusal(f"{option}= does not apply to {kind} files. Drop it, or set format=.")
 
 
 def _content(path: Path) -> str:
@@ -101,13 +101,13 @@ def _content(path: Path) -> str:
         with path.open(encoding="utf-8-sig") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except UnicodeDecodeError as error:
-        raise ValueError(f"The file is not UTF-8 text. {_SAVE_AS_UTF8}") from error
+        raise Refusal(f"The file is not UTF-8 text. {_SAVE_AS_UTF8}") from error
     # A pipe has no size until it is read.
     check_size(len(content), "The file")
     if "\0" in content:
-        raise ValueError(f"The file holds NUL characters, as UTF-16 does. {_SAVE_AS_UTF8}")
+        raise Refusal(f"The file holds NUL characters, as UTF-16 does. {_SAVE_AS_UTF8}")
     if content.startswith("```") and content.rstrip().endswith("\n```"):
-        raise ValueError("The file is wrapped in a Markdown code fence. Remove both ``` lines.")
+        raise Refusal("The file is wrapped in a Markdown code fence. Remove both ``` lines.")
     return content
 
 
@@ -122,7 +122,7 @@ def _table_of_text(content: str, *, certain: bool) -> Table:
     lines = [row.cells[0] for row in rows]
     splits = (line.split(delimiter) for line in lines[:1] for delimiter in DELIMITERS)
     if not certain and any(is_plain_header(cells, None) for cells in splits):
-        raise ValueError(
+        raise Refusal(
             f"The first line, {lines[0]!r:.60}, looks like a header. Name the file .csv to read "
             "it as a table, or pass format='text' if that line is a prompt."
         )

@@ -1,10 +1,10 @@
 """Finding the header in rows of cells, for CSV, TSV and xlsx alike."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
+
+from pdsf_lens.errors import Refusal
 
 from ._checks import MAX_PROMPTS, check_cells, check_count
 from ._table import Table, is_plain_header, is_text_name
@@ -83,10 +83,10 @@ def table_of_rows(rows: Sequence[Row], text: str | None, header: HeaderRow) -> T
 def _checked_header(rows: Sequence[Row], text: str | None, header: HeaderRow) -> Row:
     top = find_header(rows, text, header)
     if top is None and header != "auto":
-        raise ValueError(f"Row {header} is empty. Set header= to the header's row, from 1.")
+        raise Refusal(f"Row {header} is empty. Set header= to the header's row, from 1.")
     if top is None:
         wanted = "'prompt' or 'text'" if text is None else repr(text)
-        raise ValueError(
+        raise Refusal(
             f"No header names a column {wanted}; the first row is {list(rows[0].cells)!r:.120}. "
             "Put 'prompt' above the prompts, name their column with text=, or pass header=None "
             "if there is no header."
@@ -101,7 +101,7 @@ def _check_no_other_reading(rows: Sequence[Row], top: Row, text: str | None) -> 
     narrower = all(row.filled < top.filled for row in above)
     one_line = len(above) == 1 and above[0].filled == 1
     if not (narrower or one_line or above[-1].number < top.number - 1):
-        raise ValueError(
+        raise Refusal(
             f"Row {top.number} looks like a header, but the rows above it look like prompts. "
             f"Pass header={top.number} to skip them, or put a header in the first row."
         )
@@ -112,7 +112,7 @@ def _check_no_other_reading(rows: Sequence[Row], top: Row, text: str | None) -> 
             for name, cell in zip_longest(top.cells, below.cells)
         )
         if again and is_plain_header(below.cells, text):
-            raise ValueError(
+            raise Refusal(
                 f"Rows {top.number} and {below.number} both look like the header. "
                 "Remove one, or give the header's row number with header=."
             )

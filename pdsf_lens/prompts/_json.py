@@ -1,11 +1,11 @@
 """JSON and JSON Lines: finding the list of prompts, and flattening it into a table."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from pdsf_lens.errors import Refusal
 
 from ._checks import MAX_PROMPTS, check_cells, check_count
 from ._table import Table, is_text_name, plain
@@ -26,12 +26,12 @@ def parse(content: str, *, line: int | None = None) -> Any:
             remedy = "Put one JSON value, and nothing else, on each line. Name a document .json."
         elif error.msg == "Extra data":
             remedy = "If it has one value per line, name the file .jsonl."
-        raise ValueError(
+        raise Refusal(
             f"Line {line or error.lineno}, column {error.colno} is not valid JSON "
             f"({error.msg}). {remedy}"
         ) from error
     except RecursionError as error:
-        raise ValueError("The JSON is nested too deeply. Save a flat list of prompts.") from error
+        raise Refusal("The JSON is nested too deeply. Save a flat list of prompts.") from error
 
 
 def table_of_document(document: Any, text: str | None) -> Table:
@@ -51,7 +51,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
-        raise ValueError(f"An object has the key {key!r} more than once. Remove or rename one.")
+        raise Refusal(f"An object has the key {key!r} more than once. Remove or rename one.")
     return fields
 
 
@@ -71,7 +71,7 @@ def _items(document: dict[str, Any], text: str | None) -> list[Any]:
         return [document]
     found = found or [key for key, value in document.items() if _is_list_of(value, str)]
     if len(found) != 1:
-        raise ValueError(
+        raise Refusal(
             f"It is unclear which of the keys {found or list(document)!r:.200} holds the prompts. "
             "Put them in one list under the key 'prompts'."
         )
@@ -83,11 +83,11 @@ def _records_of_columns(document: dict[str, Any], key: str) -> list[Any]:
     prompts = document[key]
     check_count(len(prompts))
     if isinstance(prompts, dict) and not all(row.isdigit() for row in prompts):
-        raise ValueError(f"{key!r} is an object. Make it a list of prompts or of records.")
+        raise Refusal(f"{key!r} is an object. Make it a list of prompts or of records.")
     columns = {name: cells for name, cells in document.items() if type(cells) is type(prompts)}
     for name, cells in columns.items():
         if len(cells) != len(prompts) and plain(name).startswith("group"):
-            raise ValueError(
+            raise Refusal(
                 f"{name!r} has {len(cells)} values for {len(prompts)} prompts. Give one per prompt."
             )
     columns = {name: cells for name, cells in columns.items() if len(cells) == len(prompts)}

@@ -13,6 +13,8 @@ from typing import Any, SupportsIndex, TypeAlias, overload
 import numpy as np
 import pandas as pd
 
+from pdsf_lens.errors import Refusal
+
 from . import _checks
 from ._checks import Conversation
 from ._files import Format, read_fields
@@ -96,7 +98,7 @@ class PromptSet:
     ) -> PromptSet:
         r"""Read a text, CSV, TSV, xlsx, JSON or JSON Lines file into a set named after it.
 
-        A file that is ambiguous, damaged or over a limit raises a `ValueError`.
+        A file that is ambiguous, damaged or over a limit raises a `Refusal`.
 
         Args:
             path: The file. Except for xlsx, it must be UTF-8.
@@ -124,7 +126,7 @@ class PromptSet:
             )  # fmt: skip
             return cls.from_dict(fields)
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{file}: {error}") from error
+            raise Refusal(f"{file}: {error}") from error
 
     @classmethod
     def from_frame(
@@ -177,7 +179,7 @@ class PromptSet:
         PromptSet(2 prompts, 2 groups)
         """
         if not isinstance(data, Mapping) or "texts" not in data:
-            raise ValueError("The data has no 'texts'. Pass the result of PromptSet.to_dict().")
+            raise Refusal("The data has no 'texts'. Pass the result of PromptSet.to_dict().")
         groups, factors, name = data.get("groups"), data.get("factors"), data.get("name")
         if data.get("messages") is not None:
             return cls.from_messages(data["messages"], groups, factors=factors, name=name)

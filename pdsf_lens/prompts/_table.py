@@ -1,7 +1,5 @@
 """Choosing the prompt, group and factor columns of a table, whatever it was read from."""
 
-from __future__ import annotations
-
 import math
 import re
 import warnings
@@ -12,6 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+
+from pdsf_lens.errors import Refusal
 
 from ._checks import RESERVED_COLUMNS, check_count, is_missing
 
@@ -107,9 +107,9 @@ def _named(table: Table, name: str, option: str) -> int:
     found = [at for at, own in enumerate(table.names) if own == name]
     found = found or [at for at, own in enumerate(table.names) if plain(own) == plain(name)]
     if not found:
-        raise ValueError(f"There is no column {name!r}. For {option}=, use {_listed(table.names)}.")
+        raise Refusal(f"There is no column {name!r}. For {option}=, use {_listed(table.names)}.")
     if len(found) > 1:
-        raise ValueError(f"{len(found)} columns are named {name!r}. Rename all but one.")
+        raise Refusal(f"{len(found)} columns are named {name!r}. Rename all but one.")
     return found[0]
 
 
@@ -121,7 +121,7 @@ def _usual(table: Table, tiers: Sequence[Sequence[str]]) -> list[int]:
 
 def _only(table: Table, found: Sequence[int], option: str, what: str) -> int:
     if len(found) > 1:
-        raise ValueError(
+        raise Refusal(
             f"The {what} could be in {_listed([table.names[at] for at in found])}. "
             f"Choose a column with {option}=, or rename the others."
         )
@@ -135,7 +135,7 @@ def _text_column(table: Table, text: str | None) -> int:
     if not found and len(table.names) == 1:
         return 0
     if not found:
-        raise ValueError(
+        raise Refusal(
             "No column is named 'prompt' or 'text'. Rename the one with the prompts, or set "
             f"text= to {_listed(table.names)}."
         )
@@ -190,9 +190,9 @@ def _prompts(table: Table, at: int) -> list[Any]:
     chat = all(_is_conversation(cell) for _, cell in cells)
     for place, cell in cells:
         if is_missing(cell):
-            raise ValueError(f"The prompt at {place} is missing. Write it or remove that entry.")
+            raise Refusal(f"The prompt at {place} is missing. Write it or remove that entry.")
         if not chat and not isinstance(cell, str):
-            raise ValueError(
+            raise Refusal(
                 f"The prompt at {place} is {cell!r:.40}, not text. Make every prompt a string, "
                 "or every prompt a list of chat messages."
             )
@@ -209,7 +209,7 @@ def _groups(table: Table, at: int) -> list[str]:
     groups = []
     for place, cell in _cells(table, at):
         if is_missing(cell) or not pd.api.types.is_scalar(cell):
-            raise ValueError(
+            raise Refusal(
                 f"The prompt at {place} has no label in column {table.names[at]!r}. "
                 "Give every prompt one group, or pass group=False."
             )
@@ -223,10 +223,10 @@ def _factors(table: Table, positions: Sequence[int]) -> dict[str, list[int]]:
     for at in positions:
         name = table.names[at].strip()
         if name in factors:
-            raise ValueError(f"Two factors are named {name!r}. Rename one.")
+            raise Refusal(f"Two factors are named {name!r}. Rename one.")
         for place, cell in _cells(table, at):
             if _number(cell) not in (0, 1):
-                raise ValueError(
+                raise Refusal(
                     f"Factor {name!r} is {cell!r:.40} at {place}. Write 0 or 1 (or false or true)."
                 )
         factors[name] = [int(_number(cell) == 1) for cell in table.columns[at]]

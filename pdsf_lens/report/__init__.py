@@ -1,1 +1,1 @@
-"""One model's report: `measure` runs the experiments, `judge` the claims, and `render` the page."""
+"""One model's findings and verdicts as an HTML page."""

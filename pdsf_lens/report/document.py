@@ -1,7 +1,5 @@
 """A page that stands alone: Plotly inside it once, and a policy that forbids every request."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import zlib
@@ -14,7 +12,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from pdsf_lens.report.claims.verdicts import VERDICTS
+from pdsf_lens.claims.claim import VERDICTS
 
 
 @cache

@@ -1,27 +1,25 @@
 """Findings as a page, and as a few lines for a terminal. Nothing here runs a model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
-from pdsf_lens.report.claims import CLAIMS, judge
+from pdsf_lens.claims import CLAIMS, judge
+from pdsf_lens.claims.experiments import BEHAVIOUR
+from pdsf_lens.claims.findings import Findings, RunInfo
+from pdsf_lens.claims.replication import beside_published
 from pdsf_lens.report.document import document
-from pdsf_lens.report.findings import About, Findings
-from pdsf_lens.report.replication import side_by_side
-from pdsf_lens.report.sections import GEOMETRY, SECTIONS
-from pdsf_lens.report.settings import BEHAVIOUR
+from pdsf_lens.report.sections import GEOMETRY_SECTIONS, SECTIONS
 
 
-def provenance(about: About) -> dict[str, Any]:
+def provenance(info: RunInfo) -> dict[str, Any]:
     """Where findings come from, as rows of a table."""
-    source, settings = about.provenance, about.settings
-    groups = f"{about.groups} groups" if about.groups else "no groups"
+    source, settings = info.provenance, info.settings
+    groups = f"{info.groups} groups" if info.groups else "no groups"
     rows = {
-        "Model": f"{about.model}: {about.n_layers} layers of width {about.d_model}",
+        "Model": f"{info.model}: {info.n_layers} layers of width {info.d_model}",
         "Revision": source["revision"] or "not known",
         "Precision": source["dtype"],
-        "Prompts": f"{about.set_name}: {about.prompts:,} prompts, {groups}",
+        "Prompts": f"{info.set_name}: {info.prompts:,} prompts, {groups}",
         "Chat template": "yes" if source["chat"] else "no",
         "BOS added": "yes" if source["prepend_bos"] else "no",
         "Method": source["method"],
@@ -30,39 +28,40 @@ def provenance(about: About) -> dict[str, Any]:
     }
     if settings["replicate"]:
         rows["Ranks"] = "D 12 and S 16 for angle, complexity and discrimination; else adaptive"
-    if _edits(about):
-        count = min(about.prompts, settings["behaviour_prompts"])
-        rows["Edits"] = f"{count} prompts, {settings['tokens']} tokens, at layer {about.block}"
+    if _edits(info):
+        count = min(info.prompts, settings["behaviour_prompts"])
+        rows["Edits"] = f"{count} prompts, {settings['tokens']} tokens, at layer {info.block}"
     return rows | {"Versions": ", ".join(f"{k} {v}" for k, v in source["versions"].items())}
 
 
-def _edits(about: About) -> bool:
-    return not set(BEHAVIOUR).isdisjoint(about.settings["experiments"])
+def _edits(info: RunInfo) -> bool:
+    return not set(BEHAVIOUR).isdisjoint(info.settings["experiments"])
 
 
 def render(runs: list[Findings]) -> bytes:
     """One model's page, with a part for each prompt set."""
     parts = []
     for findings in runs:
-        sections = SECTIONS if _edits(findings.about) else GEOMETRY
+        sections = SECTIONS if _edits(findings.info) else GEOMETRY_SECTIONS
         keys = [section.key for section in sections]
         parts.append(
             {
-                "about": findings.about,
+                "info": findings.info,
+                "warnings": findings.warnings,
                 "judgements": [j for j in judge(findings) if j.claim.section in keys],
-                "sections": [(section, section.blocks(findings)) for section in sections],
-                "edits": _edits(findings.about),
-                "provenance": provenance(findings.about),
+                "sections": [(section, section.exhibits(findings)) for section in sections],
+                "edits": _edits(findings.info),
+                "provenance": provenance(findings.info),
             }
         )
-    content = {"parts": parts, "claims": CLAIMS, "replication": side_by_side(runs)}
-    return document("pdsf_lens.report", "report.html", model=runs[0].about.model, **content)
+    content = {"parts": parts, "replication": beside_published(runs)}
+    return document("pdsf_lens.report", "report.html", model=runs[0].info.model, **content)
 
 
 def summary(findings: Findings) -> Iterator[str]:
     """A heading, then each claim's verdict with its number and its control's."""
-    about, width = findings.about, max(len(claim.name) for claim in CLAIMS)
-    yield f"{about.model} on {about.set_name}: {about.prompts:,} prompts, {about.n_layers} layers"
+    info, width = findings.info, max(len(claim.name) for claim in CLAIMS)
+    yield f"{info.model} on {info.set_name}: {info.prompts:,} prompts, {info.n_layers} layers"
     yield f"  {'claim':{width}}  {'verdict':10}  {'here':>7}  {'control':>7}"
     untested: dict[str, list[str]] = {}
     for judgement in judge(findings):

@@ -1,15 +1,17 @@
 """The sections of a report: which results each shows, and in what words."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import plotly.graph_objects as go
 
-from pdsf_lens.report.experiments import evenly
-from pdsf_lens.report.findings import Findings, Untested
+from pdsf_lens.claims import CLAIMS
+from pdsf_lens.claims.experiments import evenly
+from pdsf_lens.claims.findings import Findings
+from pdsf_lens.errors import Refusal
+from pdsf_lens.measures.definition import definitions
 from pdsf_lens.results.comparison import Comparison
 
 # These bound the size of the page, however many prompts there are and however long.
@@ -24,7 +26,7 @@ SURVIVAL = (
 
 
 @dataclass(frozen=True)
-class Block:
+class Exhibit:
     """A figure with its reading, escaped HTML (folded under a title, if given), or a reason."""
 
     figure: go.Figure | None = None
@@ -34,7 +36,7 @@ class Block:
     reason: str = ""
 
 
-View = Callable[[Findings], Block]
+View = Callable[[Findings], Exhibit]
 
 
 @dataclass(frozen=True)
@@ -46,64 +48,61 @@ class Section:
     lead: str
     views: tuple[View, ...]
 
-    def blocks(self, findings: Findings) -> list[Block]:
+    def exhibits(self, findings: Findings) -> list[Exhibit]:
         """What each view shows. A reason that several share is given once."""
-        blocks = []
+        exhibits = []
         for view in self.views:
             try:
-                blocks.append(view(findings))
-            except Untested as reason:
-                if (block := Block(reason=str(reason))) not in blocks:
-                    blocks.append(block)
-        return blocks
+                exhibits.append(view(findings))
+            except Refusal as reason:
+                if (exhibit := Exhibit(reason=str(reason))) not in exhibits:
+                    exhibits.append(exhibit)
+        return exhibits
 
 
 def _figure(experiment: str, method: str = "plot", reading: str = "", **options: Any) -> View:
-    def view(findings: Findings) -> Block:
+    def view(findings: Findings) -> Exhibit:
         result = findings[experiment]
-        return Block(getattr(result, method)(**options), reading or result.reading)
+        return Exhibit(getattr(result, method)(**options), reading or result.reading)
 
     return view
 
 
 def _table(experiment: str, fold: str = "The numbers") -> View:
-    return lambda findings: Block(html=findings[experiment]._repr_html_(), fold=fold)
+    return lambda findings: Exhibit(html=findings[experiment]._repr_html_(), fold=fold)
 
 
 def _measure(experiment: str) -> tuple[View, View]:
     return _figure(experiment), _table(experiment)
 
 
-def _timing(findings: Findings) -> Block:
-    return Block(html=Comparison._repr_html_(findings["generation"]), fold="The numbers")
+def _timing(findings: Findings) -> Exhibit:
+    return Exhibit(html=Comparison._repr_html_(findings["generation"]), fold="The numbers")
 
 
 def _outcomes(experiment: str) -> View:
-    def view(findings: Findings) -> Block:
+    def view(findings: Findings) -> Exhibit:
         outcomes = findings.outcomes(experiment)
         if outcomes.frame["flagged"].all():
-            raise Untested(
-                "Every unedited output is a loop, garbage or empty, so none is labelled."
-            )
-        return Block(outcomes.plot(), outcomes.reading)
+            raise Refusal("Every unedited output is a loop, garbage or empty, so none is labelled.")
+        return Exhibit(outcomes.plot(), outcomes.reading)
 
     return view
 
 
 def _outcome_table(experiment: str) -> View:
-    return lambda f: Block(html=f.outcomes(experiment)._repr_html_(), fold="The numbers")
+    return lambda f: Exhibit(html=f.outcomes(experiment)._repr_html_(), fold="The numbers")
 
 
 def _browser(experiment: str, fold: str = "") -> View:
-    def view(findings: Findings) -> Block:
+    def view(findings: Findings) -> Exhibit:
         run = findings[experiment]
         prompts = [_shortened(text) for text in run.prompts]
         card = 250 + run.frame["output"].str.len().mean()
         limit = max(1, int(BROWSED_CHARACTERS / (len(run.texts) * card + max(map(len, prompts)))))
-        html = replace(run, prompts=prompts).browse(
-            outcomes=findings.outcomes(experiment), limit=limit
-        )
-        return Block(html=html, fold=fold)
+        shown = replace(run, prompts=prompts)
+        html = shown.browse(outcomes=findings.outcomes(experiment), limit=limit)
+        return Exhibit(html=html, fold=fold)
 
     return view
 
@@ -112,16 +111,16 @@ def _shortened(text: str) -> str:
     return text if len(text) <= PROMPT_CHARACTERS else f"{text[:PROMPT_CHARACTERS]} …"
 
 
-def _projection(findings: Findings) -> Block:
-    result, about = findings["projection"], findings.about
-    frame = result.frame[result.frame["prompt"].isin(evenly(about.prompts, DRAWN_PROMPTS))]
+def _projection(findings: Findings) -> Exhibit:
+    result, info = findings["projection"], findings.info
+    frame = result.frame[result.frame["prompt"].isin(evenly(info.prompts, DRAWN_PROMPTS))]
     reading = "Only two axes of each bin are drawn, so a grouping here is a guess to test."
-    if about.prompts > DRAWN_PROMPTS:
-        reading += f" It shows {DRAWN_PROMPTS} of the {about.prompts:,} prompts."
-    return Block(replace(result, frame=frame).plot(), reading)
+    if info.prompts > DRAWN_PROMPTS:
+        reading += f" It shows {DRAWN_PROMPTS} of the {info.prompts:,} prompts."
+    return Exhibit(replace(result, frame=frame).plot(), reading)
 
 
-def _trace(findings: Findings) -> Block:
+def _trace(findings: Findings) -> Exhibit:
     result = findings["trace"]
     position = result.frame["position"]
     last = replace(result, frame=result.frame[position > position.max() - TRACED_TOKENS])
@@ -129,42 +128,19 @@ def _trace(findings: Findings) -> Block:
         "In the shortest prompt, each position is anchored on its own prediction, and cut by the "
         "bases that were fitted on last tokens."
     )
-    return Block(last.plot(), reading)
+    return Exhibit(last.plot(), reading)
 
 
-GEOMETRY = (
-    Section(
-        "energy",
-        "Energy",
-        "Each prompt's last state is cut into P, the predicted token's direction; D and S, the "
-        "next two cuts of variance across prompts; and F, the rest.",
-        _measure("energy"),
-    ),
-    Section("shell", "The shell", "How much the states' length varies.", _measure("shell")),
-    Section(
-        "angle",
-        "The angle",
-        "How far the prediction lies from the axes along which prompts differ most.",
-        _measure("angle"),
-    ),
-    Section(
-        "dimension",
-        "Dimension and spectrum",
-        "How many directions carry the variance, and where the cuts fall.",
-        (*_measure("dimension"), _figure("spectrum")),
-    ),
-    Section(
-        "complexity",
-        "Complexity",
-        "How close each prompt's nearest neighbours are, against all pairs.",
-        _measure("complexity"),
-    ),
-    Section(
-        "discrimination",
-        "Discrimination",
-        "Whether prompts of one group point the same way in each bin.",
-        (*_measure("discrimination"), _figure("discrimination-spectrum")),
-    ),
+def _measure_sections() -> Iterator[Section]:
+    """A section for each measure, led by its file's first line. Those with a claim come first."""
+    measures = {kind.key: kind for kind in definitions().values()}
+    for key in dict.fromkeys([*(c.section for c in CLAIMS if c.section in measures), *measures]):
+        kind, lead = measures[key], sys.modules[measures[key].__module__].__doc__ or ""
+        yield Section(key, kind.name.capitalize(), lead.partition("\n")[0], _measure(key))
+
+
+GEOMETRY_SECTIONS = (
+    *_measure_sections(),
     Section(
         "anchors",
         "Other anchors",
@@ -176,25 +152,21 @@ GEOMETRY = (
                 "curve leaves the others.",
             ),
             _table("anchors", "Every measure under each anchor"),
-            _figure("anchor-share"),
         ),
     ),
     Section(
         "inside",
         "Inside the bins",
-        "What the bins hold: prompts, tokens, logits and a few huge coordinates.",
+        "What the bins hold: prompts and tokens.",
         (
             _projection,
             _table("extremes", "The prompts at both ends of each axis"),
             _trace,
             _table("readout", "The tokens that each part of that prompt promotes and suppresses"),
-            _figure("contributions"),
-            _figure("concentration"),
-            _figure("factors"),
         ),
     ),
 )
-BEHAVIOUR = (
+BEHAVIOUR_SECTIONS = (
     Section(
         "timing",
         "When outputs change",
@@ -270,4 +242,4 @@ BEHAVIOUR = (
         (_browser("generation"),),
     ),
 )
-SECTIONS = GEOMETRY + BEHAVIOUR
+SECTIONS = GEOMETRY_SECTIONS + BEHAVIOUR_SECTIONS

@@ -1,7 +1,5 @@
 """When edited outputs part from their baselines: what generation and replay both measure."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -14,9 +12,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.arguments import as_list, block_of
-from pdsf_lens.plots import behaviour, pages
+from pdsf_lens.errors import Refusal
+from pdsf_lens.plots import behaviour, markup
 from pdsf_lens.results import statistics
-from pdsf_lens.results.base import Result, pick
+from pdsf_lens.results.result import Result, pick
 
 # The summary columns that a figure can show, with their axis titles.
 VALUES = {
@@ -114,16 +113,15 @@ class Comparison(Result):
     def _labelled(self, frame: pd.DataFrame, layer: Any, but: str = "") -> pd.DataFrame:
         """One layer's rows, if given, with whatever else varies written into the condition."""
         if self.frame.empty:
-            raise ValueError("This run has a baseline and no edit, so there is nothing to draw.")
+            raise Refusal("This run has a baseline and no edit, so there is nothing to draw.")
         if isinstance(layer, Real):  # and not a label of layers edited together, such as "3+7"
             layer = block_of(layer, self.provenance["n_layers"])  # type: ignore[arg-type]
             layer = layer if frame["layer"].dtype.kind == "i" else str(layer)
         frame = pick(frame, "layer", layer)
         for key in self._keys[1:]:
             if key != but and frame[key].nunique() > 1:
-                frame = frame.assign(
-                    condition=frame["condition"] + f", {key} " + frame[key].astype(str)
-                )
+                suffix = f", {key} " + frame[key].astype(str)
+                frame = frame.assign(condition=frame["condition"] + suffix)
         return frame
 
     def _pushes(self, layer: Any) -> dict[str, float]:
@@ -152,7 +150,7 @@ class Comparison(Result):
     def _repr_html_(self) -> str:
         summary = self.summary()
         shown = [c for c in summary if not c.endswith(("_low", "_high"))]
-        return pages.table(self.title, summary[shown], self.reading)
+        return markup.table(self.title, summary[shown], self.reading)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -175,17 +173,10 @@ class Divergence(Comparison):
 
     def plot(self, *, value: str = "immediate") -> go.Figure:
         """Dose and response if there are doses, the depth map if layers, and otherwise survival."""
-        if (
-            "dose" in self.frame
-            and self.frame["dose"].nunique() > 1
-            and self.frame["layer"].nunique() == 1
-        ):
-            return self.plot_dose(value=value)
-        return (
-            self.plot_depth(value=value)
-            if self.frame["layer"].nunique() > 1
-            else self.plot_survival()
-        )
+        if self.frame["layer"].nunique() > 1:
+            return self.plot_depth(value=value)
+        dosed = "dose" in self.frame and self.frame["dose"].nunique() > 1
+        return self.plot_dose(value=value) if dosed else self.plot_survival()
 
     def plot_depth(self, *, value: str = "immediate") -> go.Figure:
         """The depth × condition map of `immediate`, `steps_unchanged` or `changed`."""
@@ -195,7 +186,7 @@ class Divergence(Comparison):
     def plot_dose(self, *, value: str = "immediate", layer: Any = None) -> go.Figure:
         """The response to each size of push."""
         if "dose" not in self.frame:
-            raise ValueError("This result has no doses. Pass pushes=[0.1, 0.2, ...] to divergence.")
+            raise Refusal("This result has no doses. Pass pushes=[0.1, 0.2, ...] to divergence.")
         title, summary = _axis_title(value), self._labelled(self.summary(), layer, but="dose")
         names = {value: "value", f"{value}_low": "low", f"{value}_high": "high"}
         return behaviour.curves(
@@ -223,7 +214,7 @@ class Divergence(Comparison):
 
 def _axis_title(value: str) -> str:
     if value not in VALUES:
-        raise ValueError(f"Unknown value {value!r}. Choose from {', '.join(VALUES)}.")
+        raise Refusal(f"Unknown value {value!r}. Choose from {', '.join(VALUES)}.")
     return VALUES[value]
 
 

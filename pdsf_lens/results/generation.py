@@ -8,10 +8,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from pdsf_lens.outcomes import OUTCOMES, Judge, classify, degenerate
-from pdsf_lens.plots import behaviour, pages
+from pdsf_lens.plots import behaviour, markup
 from pdsf_lens.results import statistics
-from pdsf_lens.results.base import Result
 from pdsf_lens.results.comparison import Comparison
+from pdsf_lens.results.result import Result
 
 DISPLAYED_PROMPTS = 100
 
@@ -38,17 +38,14 @@ class Generation(Comparison):
     def outcomes(self, *, judge: Judge | None = None) -> Outcomes:
         """Label each output against its baseline, automatically or with `judge`."""
         baselines, outputs = self.frame["baseline"].tolist(), self.frame["output"].tolist()
-        frame = self.frame.assign(
-            outcome=classify(baselines, outputs, judge=judge), flagged=degenerate(baselines)
-        )
-        return Outcomes(
-            frame, self.provenance | {"labels": "automatic" if judge is None else "judge"}
-        )
+        labels, flagged = classify(baselines, outputs, judge=judge), degenerate(baselines)
+        provenance = self.provenance | {"labels": "automatic" if judge is None else "judge"}
+        return Outcomes(self.frame.assign(outcome=labels, flagged=flagged), provenance)
 
     def browse(self, *, outcomes: Outcomes | None = None, limit: int | None = None) -> str:
         """Static HTML in which to browse the outputs by prompt and condition."""
         prompts = self.prompts[:limit]
-        cards = {"baseline": [pages.Output(text) for text in self.texts["baseline"]]}
+        cards = {"baseline": [markup.Output(text) for text in self.texts["baseline"]]}
         for row in (self if outcomes is None else outcomes).frame.itertuples():
             changed = pd.notna(row.first_divergence)
             caption = f"changes at token {row.first_divergence}" if changed else "unchanged"
@@ -56,8 +53,8 @@ class Generation(Comparison):
             if outcomes is not None:
                 caption += " · baseline degenerate" if row.flagged else f" · {row.outcome}"
             mark = self.marks[row.condition][row.prompt]
-            cards.setdefault(row.condition, []).append(pages.Output(row.output, mark, caption))
-        return pages.outputs(prompts, cards, len(self.prompts))
+            cards.setdefault(row.condition, []).append(markup.Output(row.output, mark, caption))
+        return markup.outputs(prompts, cards, len(self.prompts))
 
     def _repr_html_(self) -> str:
         summary = "" if self.frame.empty else super()._repr_html_()

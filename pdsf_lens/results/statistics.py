@@ -1,7 +1,6 @@
 """Survival curves and intervals. Prompts are what is resampled: seeds of one prompt go together."""
 
-from __future__ import annotations
-
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 RESAMPLES = 999
-Z = 1.959964  # the normal quantile for a 95% interval
 
 
 @lru_cache(maxsize=4)
@@ -22,11 +20,8 @@ def weights(prompts: int) -> Array:
 
 def interval(draws: Array) -> tuple[Array, Array, Array]:
     """The observed value, which is the first, and the 95% interval of the resampled ones."""
-    ordered = np.sort(draws[1:], axis=0)  # missing values sort last
-    last = np.maximum(np.isfinite(ordered).sum(axis=0, keepdims=True) - 1, 0)
-    low, high = (
-        np.take_along_axis(ordered, np.rint(q * last).astype(int), 0)[0] for q in (0.025, 0.975)
-    )
+    ends = pd.DataFrame(draws[1:]).quantile([0.025, 0.975], interpolation="nearest")
+    low, high = ends.to_numpy().reshape(2, *draws.shape[1:])
     return draws[0], low, high
 
 
@@ -35,9 +30,8 @@ def survival(rows: pd.DataFrame, steps: int) -> Array:
 
     An output that reached its stop token unchanged is not censored: it is known never to change.
     """
-    unchanged = pd.DataFrame(
-        ~(rows[["first_divergence"]].to_numpy(float, na_value=np.nan) <= np.arange(steps))
-    )
+    first = rows[["first_divergence"]].to_numpy(float, na_value=np.nan)
+    unchanged = pd.DataFrame(~(first <= np.arange(steps)))
     return resampled_mean(unchanged.groupby(rows["prompt"].to_numpy()).mean().to_numpy(float))
 
 
@@ -53,12 +47,15 @@ def resampled_mean(by_prompt: Array) -> Array:
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
-    """Wilson's 95% interval, which keeps its width at shares of 0 and 1."""
+    """Wilson's 95% interval. A mean over seeds can lie between two whole counts, and so does it."""
+    from scipy.stats import binomtest  # slow to import
+
     if count == 0:
         return np.nan, np.nan
-    middle = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
-    reach = Z * np.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
-    return max(0.0, middle - reach), min(1.0, middle + reach)
+    hits = round(share * count, 9)
+    whole = sorted({math.floor(hits), math.ceil(hits)})
+    ends = np.array([binomtest(k, count).proportion_ci(method="wilson") for k in whole])
+    return float(np.interp(hits, whole, ends[:, 0])), float(np.interp(hits, whole, ends[:, 1]))
 
 
 def mean_curves(frame: pd.DataFrame, by: list[str], x: str, value: str) -> pd.DataFrame:
@@ -79,7 +76,7 @@ def mean_curves(frame: pd.DataFrame, by: list[str], x: str, value: str) -> pd.Da
 
 def sign_test(differences: Array) -> float:
     """The two-sided p-value that differences are as often above zero as below."""
-    from scipy.special import bdtr  # slow to import, and only this needs it
+    from scipy.stats import binomtest
 
     above, below = int((differences > 0).sum()), int((differences < 0).sum())
-    return min(1.0, 2 * float(bdtr(min(above, below), above + below, 0.5)))
+    return float(binomtest(above, above + below).pvalue) if above + below else 1.0

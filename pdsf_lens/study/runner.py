@@ -1,7 +1,5 @@
 """Running each model on each task, in a folder named after everything that decides the result."""
 
-from __future__ import annotations
-
 import gc
 import hashlib
 import json
@@ -15,18 +13,18 @@ from typing import Any
 
 import torch
 
-from pdsf_lens.report.findings import Say, measure
-from pdsf_lens.report.loading import ModelError, Source, locate, one_line
+from pdsf_lens.claims.experiments import Task
+from pdsf_lens.claims.findings import Say, run_task
+from pdsf_lens.models.locating import ModelError, ModelSource, locate, one_line
 from pdsf_lens.report.page import render
-from pdsf_lens.report.settings import Task
 from pdsf_lens.storage import write_atomically
-from pdsf_lens.study.team import Team
+from pdsf_lens.study.processes import Processes
 
 REPORT = "report.html"
 
 
 @dataclass(frozen=True)
-class Run:
+class JobStatus:
     """One model on one prompt set: its folder inside the study's, or why it failed."""
 
     model: str
@@ -35,14 +33,14 @@ class Run:
     error: str = ""
 
 
-class _Model:
+class _LazyModel:
     """A model that is found and loaded when first needed. If that fails, it is not tried again."""
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name, self.options, self.error = name, options, ""
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> ModelSource:
         return locate(self.name)
 
     @cached_property
@@ -58,7 +56,7 @@ def _slug(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-60:].strip(".-") or "unnamed"
 
 
-def _folder(model: _Model, task: Task) -> str:
+def _folder(model: _LazyModel, task: Task) -> str:
     """Where the device ran is left out: it changes results by rounding alone."""
     decisive = {
         "model": [model.name, model.fingerprint, model.options["dtype"]],
@@ -70,24 +68,23 @@ def _folder(model: _Model, task: Task) -> str:
     return f"runs/{_slug(model.name)}/{_slug(task.name)}-{key}"
 
 
-def _run(model: _Model, task: Task, study: Path, say: Say) -> Run:
+def _run(model: _LazyModel, task: Task, study: Path, say: Say) -> JobStatus:
     if model.error:
-        return Run(model.name, task.name, error=model.error)
+        return JobStatus(model.name, task.name, error=model.error)
     try:
         folder = _folder(model, task)
-        findings = measure(model.name, lambda: model.loaded, task, say, study / folder)
+        findings = run_task(model.name, lambda: model.loaded, task, say, study / folder)
         if not (page := study / folder / REPORT).exists():
             write_atomically(page, render([findings]))
     except ModelError as error:
         model.error = one_line(error)
-        return Run(model.name, task.name, error=model.error)
+        return JobStatus(model.name, task.name, error=model.error)
     except OSError:  # the study's own folder cannot be written, which the next model cannot fix
         raise
     except Exception as error:  # whatever one model does, the others still run
-        return Run(
-            model.name, task.name, error=f"{model.name} failed on {task.name}: {one_line(error)}"
-        )
-    return Run(model.name, task.name, folder)
+        reason = f"{model.name} failed on {task.name}: {one_line(error)}"
+        return JobStatus(model.name, task.name, error=reason)
+    return JobStatus(model.name, task.name, folder)
 
 
 def run_all(
@@ -95,22 +92,22 @@ def run_all(
     tasks: Sequence[Task],
     options: Mapping[str, Any],
     study: Path,
-    team: Team,
+    processes: Processes,
     say: Say,
-) -> list[Run]:
-    """Do this process's share, and return the whole team's runs in order.
+) -> list[JobStatus]:
+    """Do this process's share, and return every process's runs in order.
 
     `options` are those of `pdsf_lens.load`.
     """
-    if not {"device", "device_map"} & options.keys() and (gpu := team.own_gpu()):
+    if not {"device", "device_map"} & options.keys() and (gpu := processes.own_gpu()):
         options = {**options, "device": gpu}
     jobs = [(name, task) for name in models for task in tasks]
-    model, done = _Model(models[0], options), []
-    for job in team.take(len(jobs)):
+    model, done = _LazyModel(models[0], options), []
+    for job in processes.take(len(jobs)):
         name, task = jobs[job]
         if model.name != name:
-            model = _Model(name, options)
+            model = _LazyModel(name, options)
         gc.collect()  # a model and its hooks refer to each other, so only this frees the last one
         torch.cuda.empty_cache()
         done.append([job, asdict(_run(model, task, study, say))])
-    return [Run(**run) for _, run in sorted(team.pool(done))]
+    return [JobStatus(**run) for _, run in sorted(processes.pool(done))]

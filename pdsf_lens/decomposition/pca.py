@@ -1,0 +1,130 @@
+"""Principal axes, participation ratios and principal angles, batched over layers.
+
+Axes come from the smaller of the Gram and covariance matrices, in float64: for n rows of width d
+that costs n·d·min(n, d) and one symmetric eigendecomposition of size min(n, d).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import einsum, rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.decomposition.vectors import NOISE
+
+
+def centre(rows: Float[Tensor, "*batch row d"]) -> Float[Tensor, "*batch row d"]:
+    """Remove the mean row."""
+    return rows - rows.mean(dim=-2, keepdim=True)
+
+
+def fix_signs(columns: Float[Tensor, "*batch d k"]) -> Float[Tensor, "*batch d k"]:
+    """Make each column's largest entry positive, so that every device gives the same basis."""
+    return columns * columns.gather(-2, columns.abs().argmax(dim=-2, keepdim=True)).sign()
+
+
+def window(
+    columns: Float[Tensor, "layer row k"], start: int | Tensor, count: Int[Tensor, "layer"]
+) -> Float[Tensor, "layer row widest"]:
+    """Each layer's `count` columns from `start` on, padded with zero columns to one width."""
+    offsets = torch.arange(max(1, int(count.max())), device=columns.device)
+    index = ((start + torch.zeros_like(count))[:, None] + offsets).clamp_max(columns.shape[-1] - 1)
+    wanted = rearrange(offsets < count[:, None], "layer k -> layer 1 k")
+    return columns.take_along_dim(rearrange(index, "layer k -> layer 1 k"), dim=-1) * wanted
+
+
+def after(values: Float[Tensor, "layer k"], start: Int[Tensor, "layer"]) -> Float[Tensor, "l k"]:
+    """Each layer's values from `start` on; earlier ones become zero."""
+    return values * (torch.arange(values.shape[-1], device=values.device) >= start[:, None])
+
+
+def stack_padded(bases: Sequence[Float[Tensor, "layer d _"]]) -> Float[Tensor, "layers d widest"]:
+    """Join bases along the layer axis, padding the narrower ones with zero columns."""
+    widest = max(1, *(basis.shape[-1] for basis in bases))
+    return torch.cat([F.pad(basis, (0, widest - basis.shape[-1])) for basis in bases])
+
+
+def participation_ratio(variances: Float[Tensor, "*batch k"]) -> Float[Tensor, "*batch"]:
+    """(Σλ)²/Σλ²: how many axes share the variance. Missing where there is none."""
+    return variances.sum(dim=-1).square() / variances.square().sum(dim=-1)
+
+
+def rounded_ratio(variances: Float[Tensor, "*batch k"], low: int, high: int) -> Int[Tensor, "*b"]:
+    """The participation ratio as a rank: rounded, and held between `low` and `high`."""
+    return participation_ratio(variances).nan_to_num(0).round().clamp(low, high).long()
+
+
+def scatter(centred: Float[Tensor, "layer row d"]) -> Float[Tensor, "layer m m"]:
+    """The smaller of the Gram and covariance matrices, which share their nonzero eigenvalues."""
+    n, d = centred.shape[-2:]
+    return centred @ centred.mT if n <= d else centred.mT @ centred
+
+
+def spectrum(rows: Float[Tensor, "layer row d"]) -> Float[Tensor, "layer m"]:
+    """Squared singular values of the centred rows, largest first, without their axes."""
+    return torch.linalg.eigvalsh(scatter(centre(rows.double()))).flip(-1).clamp_min(0)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The principal axes of each layer's rows. Axes past the numerical rank are zero."""
+
+    rows: Float[Tensor, "layer row d"]
+    variances: Float[Tensor, "layer m"]
+    _vectors: Float[Tensor, "layer m m"]
+
+    @classmethod
+    def of(cls, rows: Float[Tensor, "layer row d"]) -> Axes:
+        """Centre `rows` and find their axes."""
+        rows = rows.double()
+        n, d = rows.shape[-2:]
+        centred = centre(rows)
+        values, vectors = torch.linalg.eigh(scatter(centred))
+        typical = torch.linalg.matrix_norm(rows)[:, None] / math.sqrt(n)
+        floor = (NOISE * (1 + math.sqrt(n / d)) * typical).square()
+        return cls(centred, (values * (values > floor)).flip(-1), vectors.flip(-1))
+
+    @property
+    def rank(self) -> Int[Tensor, "layer"]:
+        """The numerical rank of each layer's centred rows."""
+        return (self.variances > 0).sum(dim=-1)
+
+    def directions(self, count: int) -> Float[Tensor, "layer d count"]:
+        """The first `count` unit axes."""
+        n, d = self.rows.shape[-2:]
+        variances = rearrange(self.variances[:, : max(1, count)], "layer k -> layer 1 k")
+        vectors = self._vectors[..., : variances.shape[-1]]
+        if n <= d:
+            vectors = ((vectors * variances.rsqrt()).mT @ self.rows).mT
+        return fix_signs(torch.where(variances > 0, vectors, 0))
+
+    def scores(self, count: int) -> Float[Tensor, "layer row count"]:
+        """The centred rows' coordinates along the first `count` axes."""
+        return self.rows @ self.directions(count)
+
+    def basis(self, count: Int[Tensor, "layer"]) -> Float[Tensor, "layer d widest"]:
+        """Each layer's first `count` axes."""
+        return window(self.directions(int(count.max())), 0, count)
+
+
+def rank_of(basis: Float[Tensor, "*batch d k"]) -> Int[Tensor, "*batch"]:
+    """How many columns of a padded basis are not padding."""
+    return basis.ne(0).any(dim=-2).sum(dim=-1)
+
+
+def mean_principal_angle(
+    a: Float[Tensor, "layer d j"], b: Float[Tensor, "layer d k"]
+) -> Float[Tensor, "layer"]:
+    """The mean angle in degrees between two padded orthonormal bases; missing if one is empty."""
+    cosines = torch.linalg.svdvals(einsum(a.double(), b.double(), "l d j, l d k -> l j k"))
+    # Bases are stored in float32, whose rounding an arccosine would turn into a visible angle.
+    cosines = torch.where(cosines > 1 - 2 * torch.finfo(torch.float32).eps, 1, cosines)
+    shared = torch.minimum(rank_of(a), rank_of(b))
+    real = torch.arange(cosines.shape[-1], device=a.device) < shared[:, None]
+    return (cosines.acos().rad2deg() * real).sum(dim=-1) / shared

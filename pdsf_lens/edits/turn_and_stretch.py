@@ -1,0 +1,50 @@
+"""`Turn` and `Stretch`: change the whole state's direction, or its length."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from pdsf_lens.decomposition.draws import gaussian, per_text
+from pdsf_lens.decomposition.fit_and_split import Parts
+from pdsf_lens.decomposition.vectors import turn
+from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step
+from pdsf_lens.errors import Refusal
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Turn(Builtin):
+    """Turn the state in a random direction until it has moved `push` times its norm.
+
+    >>> effects = lens.effects(prompts, pdsf.Turn(0.2))
+    >>> round(float(effects.frame["push"].mean()), 3)
+    0.2
+    """
+
+    push: float
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.push <= 2:
+            raise Refusal(f"A turn moves a state by 0 to 2 times its norm; got {self.push!r}.")
+
+    def start(self, run: Run) -> EditFunction:
+        """Draw each prompt's direction."""
+        drawn = per_text(gaussian, run.texts, run.seed, "turn", len(run.mean)).to(run.mean)
+        towards = run.subspaces.method.visible(drawn)
+        angle = run.mean.new_tensor(2 * math.asin(self.push / 2))
+        return lambda parts, step: turn(parts.state, towards[step.prompts], angle)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stretch(Builtin):
+    """Lengthen the state by `push` times its norm, or shorten it if `push` is negative.
+
+    >>> effects = lens.effects(prompts, {"longer": pdsf.Stretch(0.2), "turned": pdsf.Turn(0.2)})
+    """
+
+    push: float
+
+    def __call__(self, parts: Parts, step: Step) -> Tensor:
+        return parts.state * (1 + self.push)

@@ -1,1 +1,0 @@
-"""Whole experiments: they join prompts, models, geometry and edits, and return results."""

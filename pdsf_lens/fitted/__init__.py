@@ -1,0 +1,1 @@
+"""What a lens keeps: residuals, anchors and bases. It holds no model, and is never changed."""

@@ -1,1 +1,0 @@
-"""Fitting, splitting and measuring: tensors in, tensors out, with no model in sight."""

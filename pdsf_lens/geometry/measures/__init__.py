@@ -1,1 +1,0 @@
-"""Each measure takes a cloud and yields its observed curves, then those of its controls."""

@@ -1,0 +1,577 @@
+"""`fit`, and the `Lens` that it returns: signatures and docstrings. The work is done below."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pdsf_lens.arguments import Layer, Layers
+from pdsf_lens.decomposition.fit_and_split import Parts, split
+from pdsf_lens.decomposition.methods import Method
+from pdsf_lens.decomposition.pca import fix_signs, rank_of
+from pdsf_lens.edits.freeze import Freeze
+from pdsf_lens.edits.protocol import Edit
+from pdsf_lens.fitted.anchors import anchor_name
+from pdsf_lens.fitted.fit import Fit, checked_ranks
+from pdsf_lens.fitted.residuals import Residuals
+from pdsf_lens.interventions.conditions import Edits
+from pdsf_lens.interventions.divergence import divergence
+from pdsf_lens.interventions.effects import direction_and_magnitude, effects
+from pdsf_lens.interventions.fwd_hooks import hooks_for
+from pdsf_lens.interventions.generate import generate
+from pdsf_lens.interventions.track import track
+from pdsf_lens.live import new_fit
+from pdsf_lens.live.anchoring import anchors_for
+from pdsf_lens.live.fitted_model import FittedModel
+from pdsf_lens.live.recognition import check_model
+from pdsf_lens.measures.anchor_share import AnchorShare
+from pdsf_lens.measures.angle import Angle
+from pdsf_lens.measures.compare_anchors import compare_anchors
+from pdsf_lens.measures.complexity import Complexity
+from pdsf_lens.measures.concentration import Concentration
+from pdsf_lens.measures.contributions import Contributions
+from pdsf_lens.measures.dimension import Dimension
+from pdsf_lens.measures.discrimination import Discrimination
+from pdsf_lens.measures.discrimination_spectrum import DiscriminationSpectrum
+from pdsf_lens.measures.drift import Drift
+from pdsf_lens.measures.energy import Energy
+from pdsf_lens.measures.factor_effects import FactorEffects
+from pdsf_lens.measures.projection_and_extremes import Extremes, Projection, extremes, projection
+from pdsf_lens.measures.readout import Readout, readout
+from pdsf_lens.measures.shell import Shell
+from pdsf_lens.measures.spectrum import VarianceSpectrum
+from pdsf_lens.measures.trace import Trace, trace
+from pdsf_lens.models.engine.hook_points import Hook
+from pdsf_lens.models.tokenizing import pad
+from pdsf_lens.plots import markup
+from pdsf_lens.prompts import Prompts, PromptSet
+from pdsf_lens.results.comparison import Divergence
+from pdsf_lens.results.generation import Generation
+from pdsf_lens.results.measure import AnchorComparison, Measure, Spectrum
+from pdsf_lens.results.next_token import Effects
+from pdsf_lens.results.tracking import Tracking
+from pdsf_lens.storage import PathLike
+
+StepAnchor = Literal["fixed", "follow"]
+
+
+class ControlOptions(TypedDict, total=False):
+    """`controls=False` skips controls and intervals; `seed=42` and `draws=39` say how they draw."""
+
+    controls: bool
+    seed: int
+    draws: int
+
+
+def fit(
+    model: Any,
+    prompts: Prompts | Residuals | None = None,
+    *,
+    method: Literal["exact", "paper"] = "exact",
+    anchor: Any = "predicted",
+    ranks: Mapping[str, int] | None = None,
+    layers: Layers = "all",
+    chat: bool | Literal["auto"] = "auto",
+    prepend_bos: bool | None = None,
+) -> Lens:
+    """Cache `resid_post` at each prompt's last token, and fit D, S and F at every layer.
+
+    `fit(residuals)` fits activations captured elsewhere, and `fit(model, residuals)` also lets
+    that lens generate.
+
+    Args:
+        method: `"exact"` gives four orthogonal parts however the model was loaded. `"paper"`
+            gives the numbers of the paper's code, and needs unprocessed weights.
+        anchor: `"predicted"`, `"runner-up"`, `"least likely"`, `"random"` or `"none"`; or tokens,
+            as an id or a list of ids or strings, one for all prompts or one for each.
+        ranks: fixed ranks, such as `{"D": 12, "S": 16}`. Others follow the participation ratio.
+        chat: whether to apply the model's chat template; `"auto"` does if there is one.
+        prepend_bos: by default as the model's configuration says, and off under a chat template.
+            Later calls tokenize as the fit did.
+
+    >>> lens = pdsf.fit(model, prompts, ranks={"D": 4})
+    >>> lens.basis("D", layer=0.7).shape == (model.cfg.d_model, 4)
+    True
+    """
+    choices, fixed = Method.named(method), checked_ranks(ranks)
+    anchor_name(anchor)
+    if isinstance(model, Residuals) and prompts is None:
+        model, prompts = None, model
+    if prompts is None:
+        raise TypeError("fit takes a model and prompts, or Residuals.")
+    if isinstance(prompts, Residuals):
+        given = prompts if model is None else new_fit.for_model(prompts, model, chat, prepend_bos)
+        live = new_fit.fit_residuals(given.at(layers), method, anchor, fixed, model)
+        return Lens(check_model(live))
+    texts = PromptSet.of(prompts)
+    residuals = new_fit.capture_residuals(model, texts, choices, layers, chat, prepend_bos)
+    return Lens(new_fit.fit_residuals(residuals, method, anchor, fixed, model))
+
+
+class Lens:
+    """D, S and F fitted at each layer of one model. Make one with `fit` or `Lens.load`.
+
+    A layer is a block from 0, negative from the end; or, as a float in (0, 1], a depth. Each
+    measure takes `layers=`, and `controls=True`, `seed=42` and `draws=39`.
+
+    >>> lens.layers == tuple(range(model.cfg.n_layers))
+    True
+    """
+
+    def __init__(self, live: FittedModel) -> None:
+        self._live = live
+
+    @property
+    def _fit(self) -> Fit:
+        return self._live.fit
+
+    @property
+    def residuals(self) -> Residuals:
+        """The captured states, with their anchors and groups."""
+        return self._fit.residuals
+
+    @property
+    def model(self) -> Any:
+        """The TransformerLens model, or None."""
+        return self._live.module
+
+    @property
+    def method(self) -> str:
+        """`"exact"` or `"paper"`."""
+        return self._fit.method.name
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The fitted blocks."""
+        return self._fit.layers
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The model, its revision and dtype, the fit's settings, and library versions."""
+        return self._fit.provenance()
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """The ranks of D, S and F-topK, with a row per layer."""
+        ranks = {bin: rank_of(basis).tolist() for bin, basis in self._fit.bases.items()}
+        return pd.DataFrame(ranks, pd.Index(self.layers, name="layer"))
+
+    def block(self, layer: Layer) -> int:
+        """The block that a layer or a depth means.
+
+        >>> lens.block(1.0) == lens.block(-1) == model.cfg.n_layers - 1
+        True
+        """
+        return self._fit.block(layer)
+
+    def basis(self, bin: str, layer: Layer, *, seed: int = 42) -> Float[Tensor, "d_model rank"]:
+        """The orthonormal basis of D, S, F-topK, F-dynamic or, for this seed, the random bin.
+
+        Each column's largest entry in magnitude is positive.
+
+        >>> basis = lens.basis("S", layer=-1)
+        >>> torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5)
+        True
+        """
+        return fix_signs(self._live.subspaces([self.block(layer)]).at(0).basis(bin, seed))
+
+    def decompose(self, prompts: Prompts | None = None, *, layers: Layers = "all") -> Parts:
+        """The parts of each prompt's last state, `[layer, prompt, d_model]`; by default the fit's.
+
+        >>> lens.decompose(["One prompt", "And another"]).D.shape[:2] == (len(lens.layers), 2)
+        True
+        """
+        blocks = self._fit.blocks(layers)
+        states, anchors = self._live.observe(prompts, blocks)
+        return split(states, self._live.subspaces(blocks), anchors)
+
+    def split(self, tensor: Float[Tensor, "*batch d_model"], layer: Layer, tokens: Any) -> Parts:
+        """The parts of any `[..., d_model]` tensor, anchored on `tokens`.
+
+        `tokens` is one id or string for the whole tensor, one per row, or one per row and position.
+        Directions, as a float tensor `[..., d_model]`, can stand in for ids.
+
+        >>> logits, cache = model.run_with_cache("The capital of France is")
+        >>> parts = lens.split(cache["resid_post", 1], 1, logits.argmax(dim=-1))
+        >>> parts.F.shape == cache["resid_post", 1].shape
+        True
+        """
+        tensor, bases = torch.as_tensor(tensor), self._live.subspaces([self.block(layer)]).at(0)
+        return split(tensor, bases, anchors_for(self._fit, self.model, tensor.shape, tokens))
+
+    def with_anchor(self, anchor: Any) -> Lens:
+        """A lens on the same residuals under another anchor, with no new capture.
+
+        >>> lens.with_anchor("runner-up").provenance["anchor"]
+        'runner-up'
+        """
+        return Lens(new_fit.with_anchor(self._live, anchor))
+
+    # Measures
+
+    def energy(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """Each part's share of ‖h‖² and of the variance, beside a random subspace of its rank.
+
+        >>> round(float(lens.energy(layers=-1, controls=False).frame["value"].sum()), 4)
+        1.0
+        """
+        return Energy(self._live, layers).run(**options)
+
+    def dimension(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """How many directions share the variance where D, S and F begin, by seven estimators.
+
+        >>> figure = lens.dimension().plot(estimator="90% rank")
+        """
+        return Dimension(self._live, layers).run(**options)
+
+    def angle(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """Degrees between the prediction and the states' main axes, beside random subspaces.
+
+        >>> figure = lens.angle().plot()
+        """
+        return Angle(self._live, layers).run(**options)
+
+    def shell(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """How little ‖h‖ varies across prompts, beside two Gaussian references.
+
+        >>> figure = lens.shell().plot(estimator="implied dimension")
+        """
+        return Shell(self._live, layers).run(**options)
+
+    def complexity(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """How folded each bin is, beside other cuts and a Gaussian null. It needs 10 prompts.
+
+        >>> figure = lens.complexity().plot()
+        """
+        return Complexity(self._live, layers).run(**options)
+
+    def discrimination(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """Whether prompts of a group point the same way in each bin, beside four controls.
+
+        >>> figure = lens.discrimination().plot()
+        """
+        return Discrimination(self._live, layers).run(**options)
+
+    def factor_effects(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """The effect of each of the prompts' 0/1 factors on D, beside permuted levels.
+
+        >>> factual = pdsf.fit(model, pdsf.prompts.factual()[:32], layers=-1)
+        >>> factual.factor_effects().frame["estimator"].nunique()
+        4
+        """
+        return FactorEffects(self._live, layers).run(**options)
+
+    def drift(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """Degrees between each bin and the same bin one layer down, beside its split-half angle.
+
+        >>> figure = lens.drift().plot()
+        """
+        return Drift(self._live, layers).run(**options)
+
+    def concentration(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """How much of each part lies in the state's five largest coordinates, beside any five.
+
+        >>> figure = lens.concentration().plot()
+        """
+        return Concentration(self._live, layers).run(**options)
+
+    def anchor_share(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """How much of each bin's variance is the anchor's identity, beside the cut with none.
+
+        >>> figure = lens.anchor_share().plot()
+        """
+        return AnchorShare(self._live, layers).run(**options)
+
+    def spectrum(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Spectrum:
+        """The variance of the first 100 principal axes, with the cuts between D, S and F.
+
+        >>> figure = lens.spectrum().plot()
+        """
+        return VarianceSpectrum(self._live, layers).run(**options)
+
+    def discrimination_spectrum(
+        self, layers: Layers = "all", **options: Unpack[ControlOptions]
+    ) -> Spectrum:
+        """Discrimination in windows of eight principal axes, beside the surrogate.
+
+        >>> figure = lens.discrimination_spectrum().plot()
+        """
+        return DiscriminationSpectrum(self._live, layers).run(**options)
+
+    def compare_anchors(
+        self,
+        anchors: Any = None,
+        *,
+        measures: str | Sequence[str] | None = None,
+        layers: Layers = "all",
+        **options: Unpack[ControlOptions],
+    ) -> AnchorComparison:
+        """Measures and bases under other anchors, with no new capture.
+
+        `anchors` is a list of anchors as `fit` takes them, or a dict of named ones; by default,
+        all that were captured. They are each other's controls, so `controls` is off unless asked.
+
+        >>> list(lens.compare_anchors(measures="energy").summary().columns)
+        ['predicted', 'runner-up', 'least likely', 'random', 'none']
+        """
+        options.setdefault("controls", False)
+        return compare_anchors(self._live, anchors, measures, layers, **options)
+
+    def trace(self, text: Prompts, *, layers: Layers = "all") -> Trace:
+        """Each bin's share at every token and layer, each position anchored on its prediction.
+
+        >>> figure = lens.trace("The capital of France is").plot()
+        """
+        return trace(self._live, text, layers)
+
+    def readout(
+        self,
+        text: Prompts,
+        *,
+        layer: Layer = 0.7,
+        bins: str | Sequence[str] = ("P", "D", "S", "F", "random"),
+        top: int = 8,
+    ) -> Readout:
+        """The tokens that each part of a prompt's last state promotes and suppresses.
+
+        >>> len(lens.readout("The capital of France is", bins="D", top=3).frame)
+        6
+        """
+        return readout(self._live, text, layer, bins, top)
+
+    def contributions(self, layers: Layers = "all") -> Measure:
+        """What each part adds to the predicted logit, and to its lead over the runner-up.
+
+        >>> figure = lens.contributions().plot(estimator="predicted logit")
+        """
+        return Contributions(self._live, layers).run()
+
+    def projection(self, layers: Layers = "all") -> Projection:
+        """The fitted prompts on the first two axes of D, S and F.
+
+        >>> figure = lens.projection().plot()
+        """
+        return projection(self._fit, layers)
+
+    def extremes(self, *, layer: Layer = 0.7, count: int = 3) -> Extremes:
+        """The `count` fitted prompts at each end of every axis of D and S.
+
+        >>> list(lens.extremes().summary().columns)
+        ['high', 'low']
+        """
+        return extremes(self._fit, layer, count)
+
+    # Interventions. An edit acts on the prompt's last position and on every generated one.
+
+    def generate(
+        self,
+        prompts: Prompts,
+        edits: Edits = None,
+        *,
+        layer: Layers = 0.7,
+        max_new_tokens: int = 64,
+        seed: int = 42,
+        temperature: float = 0.0,
+        anchor: StepAnchor = "fixed",
+    ) -> Generation:
+        """Generate the baseline and every edited condition in one batched loop.
+
+        Args:
+            edits: one edit or a dict of named ones. By default D, S, F-topK and the random bin
+                are rotated, and S and random also matched to D.
+            layer: where to edit. With a list, all of those layers are edited at once.
+            temperature: above 0, sample, with the same draws for the baseline and every edit.
+            anchor: `"fixed"` keeps the prompt's first clean prediction. `"follow"` takes at each
+                step what the unedited model would predict after the same tokens, at twice the cost.
+
+        >>> run = lens.generate(prompts, {"no S": lambda parts, step: parts.state - parts.S},
+        ...                     max_new_tokens=8)
+        >>> run.summary()["condition"].tolist()
+        ['no S']
+        """
+        live, texts = self._live, PromptSet.of(prompts)
+        return generate(live, texts, edits, layer, max_new_tokens, seed, temperature, anchor)
+
+    def divergence(
+        self,
+        prompts: Prompts,
+        edits: Edits = None,
+        *,
+        layers: Layers | Sequence[Layers] = "all",
+        seeds: int | Sequence[int] = 1,
+        max_new_tokens: int = 64,
+        pushes: Sequence[float] | None = None,
+        temperature: float = 0.0,
+        anchor: StepAnchor = "fixed",
+        stop_early: bool = True,
+    ) -> Divergence:
+        """When each edit first changes the output, and KL by step, without decoding the edits.
+
+        Args:
+            layers: each is edited in turn. A list inside the list is edited at once.
+            seeds: a list, or a count of seeds from 42 on.
+            pushes: run each edit at these sizes of push, for dose and response.
+            stop_early: stop following an output once it has changed. If false, KL is measured at
+                every step of the baseline.
+
+        Other arguments are those of `generate`.
+
+        >>> figure = lens.divergence(prompts, layers="all", seeds=2, max_new_tokens=8).plot()
+        """
+        options = max_new_tokens, temperature, anchor, stop_early
+        return divergence(self._live, PromptSet.of(prompts), edits, layers, seeds, pushes, *options)
+
+    def effects(
+        self, prompts: Prompts, edits: Edits = None, *, layer: Layers = 0.15, seed: int = 42
+    ) -> Effects:
+        """Edit one pass: the next token's KL, and how the parts recover in the layers above.
+
+        The default edits are those of `generate`, and F mixed and halved.
+
+        >>> figure = lens.effects(prompts).plot_recovery()
+        """
+        return effects(self._live, PromptSet.of(prompts), edits, layer, seed)
+
+    def direction_vs_magnitude(
+        self,
+        prompts: Prompts,
+        *,
+        pushes: float | Sequence[float] = (0.1, 0.3),
+        layer: Layers = 0.15,
+        seed: int = 42,
+    ) -> Effects:
+        """The effects of turning, lengthening and shortening the state by the same distances.
+
+        >>> lens.direction_vs_magnitude(prompts, pushes=0.2).summary()["condition"].tolist()
+        ['turn 0.2', 'lengthen 0.2', 'shorten 0.2']
+        """
+        return self.effects(prompts, direction_and_magnitude(pushes), layer=layer, seed=seed)
+
+    def track(
+        self,
+        prompts: Prompts,
+        edit: Edit | None = None,
+        *,
+        layer: Layer = 0.7,
+        bins: str | Sequence[str] = ("P", "D", "S", "F"),
+        max_new_tokens: int = 64,
+        seed: int = 42,
+    ) -> Tracking:
+        """Record the parts at every step of generation, after `edit` if given, and fit F's decay.
+
+        >>> figure = lens.track(prompts, bins=["F-static", "F-dynamic"], max_new_tokens=8).plot()
+        """
+        return track(self._live, PromptSet.of(prompts), edit, layer, bins, max_new_tokens, seed)
+
+    def lag_response(
+        self,
+        prompts: Prompts,
+        *,
+        bin: str = "F",
+        lags: Sequence[int] = (0, 1, 2, 3, 5),
+        **options: Any,
+    ) -> Generation:
+        """Generate with a part delayed by each lag. Options are those of `generate`.
+
+        >>> run = lens.lag_response(prompts, lags=[0, 1], max_new_tokens=8)
+        >>> run.tokens["F lag 0"] == run.tokens["baseline"]
+        True
+        """
+        edits = {f"{bin} lag {lag}": Freeze(bin, lag) for lag in lags}
+        return self.generate(prompts, edits, **options)
+
+    def fit_dynamic(
+        self,
+        prompts: Prompts | None = None,
+        *,
+        layers: Layers = "all",
+        max_new_tokens: int | None = None,
+    ) -> None:
+        """Fit F-dynamic, and with it F-static, on clean generation from `prompts`.
+
+        Call this only to choose the prompts or the length. Otherwise it is fitted on first use,
+        on up to 64 tokens from each of up to 256 of the fitted prompts.
+
+        >>> lens.fit_dynamic(prompts[:8], layers=-1, max_new_tokens=12)
+        >>> lens.basis("F-dynamic", -1).shape[0] == model.cfg.d_model
+        True
+        """
+        self._live.fit_dynamic(self._fit.blocks(layers), prompts, max_new_tokens)
+
+    @contextmanager
+    def hooks(
+        self, edit: Edit, prompts: Prompts, *, layer: Layers = 0.7, seed: int = 42
+    ) -> Iterator[dict[str, Any]]:
+        """Attach an edit as ordinary hooks, and yield the arguments for the model's `generate`.
+
+        Steps restart at each pass over the prompts. The hooks come off when the block ends.
+
+        >>> with lens.hooks(pdsf.Rotate("S"), ["Once upon a time"], layer=0.7) as inputs:
+        ...     tokens = model.generate(**inputs, max_new_tokens=4, do_sample=False, verbose=False)
+        """
+        hooks = hooks_for(self._live, edit, PromptSet.of(prompts), layer, seed)
+        with hooks.registered():
+            yield hooks.generate_inputs()
+
+    def fwd_hooks(
+        self, edit: Edit, prompts: Prompts, *, layer: Layers = 0.7, seed: int = 42
+    ) -> list[Hook]:
+        """The same hooks as a list, for `run_with_hooks`, or `hooks` around `run_with_cache`.
+
+        >>> hooks = lens.fwd_hooks(pdsf.Rotate("D"), prompts, layer=0.7)
+        >>> logits = model.run_with_hooks(**lens.inputs(prompts), fwd_hooks=hooks)
+        """
+        return hooks_for(self._live, edit, PromptSet.of(prompts), layer, seed).as_list()
+
+    def inputs(self, prompts: Prompts) -> dict[str, Tensor]:
+        """Arguments for a forward pass: tokenized as in the fit, and padded on the left.
+
+        >>> _, cache = model.run_with_cache(**lens.inputs(prompts))
+        >>> parts = lens.split(cache["resid_post", 1][:, -1], 1, lens.residuals.tokens)
+        """
+        model = self._live.model()
+        tokens, mask = pad(model, self._live.encode(model, PromptSet.of(prompts)))
+        return {"input": tokens, "attention_mask": mask.long()}
+
+    # The explorer, and files
+
+    def explore(self, prompt: str | None = None, *, max_new_tokens: int = 24) -> Any:
+        """A notebook widget to try edits on a prompt. It needs the `widgets` extra.
+
+        >>> widget = lens.explore("Once upon a time", max_new_tokens=4)
+        """
+        from pdsf_lens.explorer import explore
+
+        return explore(self, prompt, max_new_tokens=max_new_tokens)
+
+    def save(self, path: PathLike) -> Path:
+        """Save the residuals, the bases and the provenance to one file, atomically.
+
+        >>> pdsf.Lens.load(lens.save("lens.pdsf")).ranks.equals(lens.ranks)
+        True
+        """
+        return self._fit.save(path)
+
+    @classmethod
+    def load(cls, path: PathLike, model: Any = None) -> Lens:
+        """Open a saved lens. Geometry needs no model; any other model than its own is refused.
+
+        >>> run = pdsf.Lens.load(lens.save("lens.pdsf"), model).generate("Hello", max_new_tokens=2)
+        """
+        return cls(check_model(FittedModel(Fit.load(path), model)))
+
+    def __repr__(self) -> str:
+        name = self.residuals.source.get("model", "activations")
+        size = f"{len(self.layers)} layers, {self.residuals.states.shape[1]} prompts"
+        return f"Lens({name}, {size}, method={self.method!r}, anchor={self._fit.anchor!r})"
+
+    def _repr_html_(self) -> str:
+        reading = "The rank of each cut at each layer. P has rank 1, and F is the rest."
+        return markup.table(repr(self), self.ranks.T.rename_axis("bin"), reading)

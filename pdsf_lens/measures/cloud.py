@@ -1,0 +1,162 @@
+"""What a measure is given: a few layers' states with their labels, and the steps of their fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.decomposition import fit_and_split as pdsf
+from pdsf_lens.decomposition.methods import Method
+from pdsf_lens.decomposition.pca import Axes, centre, rounded_ratio
+from pdsf_lens.decomposition.subspaces import Subspaces
+from pdsf_lens.decomposition.vectors import NOISE, dot
+from pdsf_lens.fitted.fit import Fit
+
+T = TypeVar("T")
+
+
+class lazy(Generic[T]):
+    """`cached_property` without the lock that all instances share on Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """States with their anchors and labels. Controls change some of them, and fit again.
+
+    `fixed` holds the ranks that the user chose. A cloud that is made from a `whole` one, by leaving
+    out prompts or anchors, is cut at the ranks of the whole.
+    """
+
+    blocks: Sequence[int]
+    states: pdsf.States
+    anchors: pdsf.Anchors
+    method: Method
+    fixed: pdsf.Ranks
+    groups: Int[Tensor, "prompt"] | None
+    tokens: Int[Tensor, "prompt"] | None
+    factors: Mapping[str, Int[Tensor, "prompt"]]
+    whole: Cloud | None = None
+
+    @classmethod
+    def of(cls, fit: Fit, blocks: Sequence[int]) -> Cloud:
+        """A fit's states at these blocks."""
+        held, device = fit.residuals, fit.residuals.states.device
+        groups = None
+        if held.groups is not None:
+            groups = torch.tensor(pd.factorize(pd.Series(held.groups))[0], device=device)
+        levels = held.prompts.factors if held.prompts else {}
+        factors = {name: torch.tensor(values, device=device) for name, values in levels.items()}
+        labels = groups, held.tokens, factors
+        return cls(blocks, fit.states(blocks), fit.directions, fit.method, fit.ranks, *labels)
+
+    def __len__(self) -> int:
+        return self.states.shape[1]
+
+    @lazy
+    def rest(self) -> pdsf.States:
+        """X, in float64."""
+        return pdsf.without_anchors(self.states, self.anchors)
+
+    @lazy
+    def axes(self) -> Axes:
+        """The principal axes of X."""
+        return Axes.of(self.rest)
+
+    @lazy
+    def ranks(self) -> dict[str, Int[Tensor, "layer"]]:
+        """The ranks of D, S and F-topK."""
+        return pdsf.choose_ranks(self.axes, self.whole.ranks if self.whole else self.fixed)
+
+    @lazy
+    def bases(self) -> pdsf.Bases:
+        """The padded bases of D, S and F-topK, in float64."""
+        return pdsf.cut_axes(self.axes, self.ranks)
+
+    @lazy
+    def subspaces(self) -> Subspaces:
+        """The result of the fit."""
+        return Subspaces(self.bases, self.states.mean(dim=1), self.method, bool(self.anchors.any()))
+
+    @lazy
+    def parts(self) -> pdsf.Parts:
+        """The states, split."""
+        return pdsf.split(self.states, self.subspaces, self.anchors)
+
+    @lazy
+    def unanchored(self) -> Cloud:
+        """The same states cut to the same ranks by plain PCA, with no anchor removed."""
+        return replace(self, anchors=torch.zeros_like(self.anchors), whole=self)
+
+    @lazy
+    def plain_axes(self) -> Axes:
+        """The principal axes of the states themselves."""
+        return Axes.of(self.states)
+
+    @lazy
+    def anchor_axes(self) -> Axes:
+        """The principal axes of the P parts."""
+        return Axes.of(dot(self.states, self.anchors).double() * self.anchors)
+
+    @lazy
+    def pooled_rank(self) -> Int[Tensor, "layer"]:
+        """The participation ratio of the P parts, rounded."""
+        if self.whole:
+            return self.whole.pooled_rank
+        axes = self.anchor_axes
+        return rounded_ratio(axes.variances, 1, len(self)).clamp_max(axes.rank)
+
+    @lazy
+    def pooled(self) -> Float[Tensor, "layer d_model rank"]:
+        """Pooled P: the main axes of the P parts."""
+        return self.anchor_axes.basis(self.pooled_rank)
+
+    def cut(self, rest: Float[Tensor, "layer row d_model"]) -> dict[str, Tensor]:
+        """XD, YS and Z of any rows: the untilted coordinates that the measures use."""
+        d, s = self.bases["D"], self.bases["S"]
+        in_d, in_s = rest @ d, rest @ s
+        both = torch.cat([d, s], dim=-1)
+        remainder = rest.baddbmm(torch.cat([in_d, in_s], dim=-1), both.mT, alpha=-1)
+        # Where D and S hold all of the rows' variance, F is one vector and its cosines are noise.
+        varies = centre(remainder).norm(dim=(-2, -1)) > NOISE * rest.norm(dim=(-2, -1))
+        return {"D": in_d, "S": in_s, "F": remainder.mul_(varies[:, None, None])}
+
+    def subset(self, rows: Int[Tensor, "kept"]) -> Cloud:
+        """Some of the prompts, to be fitted anew at the same ranks."""
+        rows = rows.to(self.states.device)
+        return replace(
+            self,
+            states=self.states[:, rows],
+            anchors=self.anchors[rows],
+            whole=self,
+            groups=None if self.groups is None else self.groups[rows],
+            tokens=None if self.tokens is None else self.tokens[rows],
+            factors={name: levels[rows] for name, levels in self.factors.items()},
+        )
+
+
+def group_means(
+    rows: Float[Tensor, "*layer prompt d"], labels: Int[Tensor, "prompt"]
+) -> Float[Tensor, "*layer prompt d"]:
+    """Each row replaced by the mean of the rows that share its label."""
+    _, index, sizes = labels.unique(return_inverse=True, return_counts=True)
+    sums = rows.new_zeros(*rows.shape[:-2], len(sizes), rows.shape[-1]).index_add_(-2, index, rows)
+    return (sums / sizes[:, None]).index_select(-2, index)
+
+
+def energy_of(rows: Float[Tensor, "layer prompt d"]) -> Float[Tensor, "layer"]:
+    """The sum of the rows' squared lengths."""
+    return torch.linalg.vector_norm(rows, dim=-1).double().square().sum(dim=-1)

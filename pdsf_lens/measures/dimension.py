@@ -1,0 +1,107 @@
+"""How many directions carry the variance across prompts."""
+
+from collections.abc import Iterator
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pdsf_lens.arguments import Layers
+from pdsf_lens.decomposition import pca
+from pdsf_lens.decomposition.draws import signs
+from pdsf_lens.decomposition.pca import after
+from pdsf_lens.decomposition.vectors import NOISE
+from pdsf_lens.live.fitted_model import FittedModel
+from pdsf_lens.measures.cloud import Cloud, energy_of, group_means
+from pdsf_lens.measures.definition import Definition
+from pdsf_lens.measures.estimates import Curves, Draws, Table, band, points
+
+RATIO = "participation ratio"
+
+
+class Dimension(Definition):
+    """The effective dimension of X, Y and Z, under the names D, S and F."""
+
+    name = "dimension"
+    title = "Effective dimension where each bin begins"
+    axis = "effective dimension"
+    reading = (
+        "This counts the directions that share the variance left at each cut. The null keeps each "
+        "coordinate's size but not their correlations, so a count below it means that coordinates "
+        "vary together. The anchor plays a part only where the count differs from that with no "
+        "anchor."
+    )
+    estimators = ("participation ratio",)
+    variants = ("observed", "null", "no anchor")
+
+    def __init__(self, live: FittedModel, layers: Layers) -> None:
+        super().__init__(live, layers)
+        self.bounds = 1, self.fit.directions.shape[-1]
+
+    def formula(self, cloud: Cloud) -> Table:
+        table: dict[tuple[str, str], Tensor] = {}
+        for bin, start in _starts(cloud).items():
+            tail = after(cloud.axes.variances, start)
+            table |= {(bin, name): value for name, value in _estimators(tail).items()}
+            inside = tail - after(tail, start + cloud.ranks[bin]) if bin in cloud.ranks else tail
+            table[bin, f"{RATIO} inside the bin"] = pca.participation_ratio(inside)
+        return table
+
+    def controls(self, cloud: Cloud, draws: Draws) -> Curves:
+        yield from band("null", (_tail_ratios(cloud, v) for v in uncorrelated(cloud, draws)))
+        yield from points("no anchor", _tail_ratios(cloud, cloud.unanchored.axes.variances))
+        cuts = cloud.cut(x := cloud.axes.rows)
+        y = cuts["F"] + cuts["S"] @ cloud.bases["S"].mT
+        for bin, rows in {"D": x, "S": y, "F": cuts["F"]}.items():
+            yield from points("corrected", {(bin, RATIO): corrected_ratio(rows)})
+            if cloud.groups is not None:
+                means = group_means(rows, cloud.groups)
+                for variant, part in (("within groups", rows - means), ("between groups", means)):
+                    variances = pca.spectrum(part)
+                    real = variances.sum(dim=-1) > NOISE**2 * energy_of(rows)
+                    ratio = pca.participation_ratio(variances * real[:, None])
+                    yield from points(variant, {(bin, RATIO): ratio})
+
+
+def _starts(cloud: Cloud) -> dict[str, Int[Tensor, "layer"]]:
+    """The index of the principal axis at which D, S and F begin."""
+    d, s = cloud.ranks["D"], cloud.ranks["S"]
+    return {"D": torch.zeros_like(d), "S": d, "F": d + s}
+
+
+def _estimators(variances: Float[Tensor, "layer k"]) -> dict[str, Float[Tensor, "layer"]]:
+    shares = variances / variances.sum(dim=-1, keepdim=True)
+    reached = shares.sort(dim=-1, descending=True).values.cumsum(dim=-1)
+    one = reached[:, -1].round()  # missing where there is no variance
+    return {
+        RATIO: pca.participation_ratio(variances),
+        "stable rank": 1 / shares.amax(dim=-1),
+        "entropy rank": torch.special.entr(shares).sum(dim=-1).exp(),
+        **{f"{p}% rank": (reached < p / 100).sum(dim=-1) + one for p in (90, 95, 99)},
+    }
+
+
+def _tail_ratios(cloud: Cloud, variances: Float[Tensor, "layer k"]) -> Table:
+    tails = {bin: after(variances, start) for bin, start in _starts(cloud).items()}
+    return {(bin, RATIO): pca.participation_ratio(tail) for bin, tail in tails.items()}
+
+
+def corrected_ratio(rows: Float[Tensor, "layer prompt d"]) -> Float[Tensor, "layer"]:
+    """The participation ratio from unbiased estimates of (tr Σ)² and tr Σ².
+
+    Both are averages over four distinct prompts, in closed form, so they need four prompts.
+    """
+    n, rows = rows.shape[1], pca.centre(rows)
+    norms = rows.square().sum(dim=-1)
+    trace, square = norms.sum(dim=-1).square(), pca.scatter(rows).square().sum(dim=(-2, -1))
+    fourth = n * (n - 1) * norms.square().sum(dim=-1)
+    above = 2 * square + (n * n - 3 * n + 1) * trace - fourth
+    below = (n - 1) * (n - 2) * square + trace - fourth
+    return torch.where((below > 0) & (n >= 4), above / below, torch.nan)
+
+
+def uncorrelated(cloud: Cloud, draws: Draws) -> Iterator[Float[Tensor, "layer k"]]:
+    """Spectra of X with random signs: every entry keeps its size, and correlations are lost."""
+    rows = cloud.axes.rows
+    for rng in draws.streams("signs"):
+        yield pca.spectrum(rows * signs(rng, *rows.shape[1:]).to(rows))

@@ -1,0 +1,61 @@
+"""The parts of one state, read as tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+
+from pdsf_lens.arguments import whole_number
+from pdsf_lens.decomposition.fit_and_split import split
+from pdsf_lens.decomposition.subspaces import named_bins
+from pdsf_lens.live.fitted_model import FittedModel
+from pdsf_lens.measures.trace import one_prompt
+from pdsf_lens.models.tokenizing import decode_text
+from pdsf_lens.plots.tokens_and_prompts import labelled_bars
+from pdsf_lens.results.result import Result, tidy
+
+
+def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Readout:
+    """The tokens that each part of one prompt's state raises and lowers most."""
+    fit, top = live.fit, whole_number("top", top)
+    block, model, bins = fit.block(layer), live.model(), named_bins(bins)
+    states, anchors = live.observe(one_prompt(text), [block])
+    parts, head = split(states[0], live.subspaces([block]).at(0), anchors), model.head
+    logits = head.read(torch.cat([parts[bin] for bin in bins]) * head.scale(parts.state))
+    logits = logits[:, : len(model.tokenizer)]
+    top = min(top, logits.shape[-1])
+    tokens = torch.stack([logits.topk(top).indices, logits.topk(top, largest=False).indices], dim=1)
+    values = logits.gather(-1, tokens.flatten(1))
+    frame = tidy(values, bin=bins, effect=["promotes", "suppresses"], rank=range(top))
+    ids = tokens.flatten().tolist()
+    frame = frame.assign(layer=block, token=[decode_text(model, [t]) for t in ids], token_id=ids)
+    frame = frame[frame["value"] != 0].reset_index(drop=True)
+    return Readout(frame, fit.provenance(layers=[block]))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Readout(Result):
+    """The `token`s that each `bin` promotes and suppresses, with the `value` added to the logit.
+
+    >>> list(lens.readout("The capital of France is", layer=-1).summary().columns)
+    ['promotes', 'suppresses']
+    """
+
+    title = "Tokens that each part promotes and suppresses"
+    reading = (
+        "This reads each part straight through the unembedding, skipping the later blocks; the "
+        "random bin shows what arbitrary directions look like."
+    )
+
+    def summary(self) -> pd.DataFrame:
+        """The tokens, strongest first."""
+        tokens = self.frame.groupby(["bin", "effect"], sort=False)["token"]
+        return tokens.agg(lambda column: " ".join(map(repr, column))).unstack(sort=False)
+
+    def plot(self) -> go.Figure:
+        """The tokens as bars."""
+        return labelled_bars(self.frame, title=self.title, label="token", axis="logit added")

@@ -1,0 +1,1 @@
+"""The plain engine: batches, the key-value cache, decoding and replay, with opaque callbacks."""

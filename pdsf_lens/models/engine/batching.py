@@ -1,0 +1,72 @@
+"""Cutting work into batches of similar length that fit in memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pdsf_lens.models.adapter import Model
+
+Indices = NDArray[np.int64]
+T = TypeVar("T")
+
+# A CPU is as fast at a few hundred rows as at any more, and these fit in about this much.
+CPU_BYTES = 2**31
+# New tokens per pass. On a CPU, larger passes only fall out of the processor's caches.
+PASS_TOKENS = {"cpu": 1024, "accelerator": 16384}
+# A batch ends where its rows would be more than half padding, give or take this many tokens.
+PADDING_SLACK = 32
+
+
+def pass_tokens(model: Model) -> int:
+    """How many new tokens, over all rows, one pass should take."""
+    return PASS_TOKENS["cpu" if model.device.type == "cpu" else "accelerator"]
+
+
+def row_limit(model: Model, positions: int) -> int:
+    """How many rows of this many positions fit, with their keys, values and logits."""
+    cfg, budget = model.cfg, CPU_BYTES
+    if model.device.type == "cuda":
+        free = torch.cuda.mem_get_info(model.device)[0] + torch.cuda.memory_reserved(model.device)
+        budget = (free - torch.cuda.memory_allocated(model.device)) // 2
+    heads = getattr(cfg, "n_key_value_heads", None) or cfg.n_heads
+    per_position = 2 * model.n_layers * heads * cfg.d_head
+    if not model.shortcuts.share_passes:  # one pass holds the activations and attention patterns
+        per_position += 16 * model.d_model + 3 * cfg.n_heads * positions
+    return max(1, budget // (positions * per_position * model.dtype.itemsize + 8 * cfg.d_vocab))
+
+
+def plan(lengths: Sequence[int], limit: Callable[[int], int]) -> list[Indices]:
+    """Batches in order of length. `limit` gives the most prompts for a batch of some length."""
+    batches: list[list[int]] = []
+    limits = {length: limit(length) for length in set(lengths)}
+    for index in np.argsort(lengths, kind="stable"):
+        length = lengths[index]
+        similar = batches and length <= 2 * lengths[batches[-1][0]] + PADDING_SLACK
+        if not similar or len(batches[-1]) >= limits[length]:
+            batches.append([])
+        batches[-1].append(int(index))
+    return [np.array(batch) for batch in batches]
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "CPUAllocator" in str(error)
+
+
+def in_batches(batches: list[Indices], work: Callable[[Indices], T]) -> Iterator[tuple[Indices, T]]:
+    """Run `work` on each batch. When memory runs out, that batch and all later ones are halved."""
+    waiting = deque(batches)
+    while waiting:
+        batch = waiting.popleft()
+        try:
+            result = work(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not _out_of_memory(error) or len(batch) == 1:
+                raise
+            rest = [batch, *waiting]
+            waiting = deque(h for b in rest for h in np.array_split(b, min(2, len(b))))
+        else:
+            yield batch, result

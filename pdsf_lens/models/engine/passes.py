@@ -1,0 +1,95 @@
+"""What a callback is told about the pass that it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from pdsf_lens.models.adapter import Model, Resid, Taps
+from pdsf_lens.models.engine.batching import Indices
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows of a stream: their numbers in the run, and the step before which each is finished.
+
+    Row r continues prompt r mod n of a batch of n prompts. `index` is `ids` on the device.
+    """
+
+    ids: Indices
+    ends: Indices
+    index: Int[Tensor, "row"]
+
+    @classmethod
+    def of(cls, ids: Indices, ends: Indices | int, device: torch.device) -> Rows:
+        """Rows from arrays on the host."""
+        return cls(ids, np.broadcast_to(ends, ids.shape), torch.from_numpy(ids).to(device))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A pass whose last positions are `steps`; any positions before them are the prompt's.
+
+    `prompt_mask` tells those from padding. `clean` is what the model would predict at each of the
+    steps with no callback, where that is known.
+    """
+
+    rows: Rows
+    steps: range
+    prompt_mask: Bool[Tensor, "row earlier"] | None = None
+    clean: Int[Tensor, "row step"] | None = None
+
+
+Callback = Callable[[Resid, Pass], Resid]
+Callbacks = Mapping[int, Callback]
+Chooser = Callable[[Float[Tensor, "n d_vocab"], Indices, Indices], Int[Tensor, "n"]]
+"""Picks tokens from logits, given each one's prompt in the batch and its step."""
+
+
+def greedy(logits: Float[Tensor, "n d_vocab"], prompts: Indices, steps: Indices) -> Tensor:
+    """The most likely token."""
+    return logits.argmax(dim=-1)
+
+
+def bind(callbacks: Callbacks, at: Pass, touched: Bool[Tensor, "row step"]) -> Taps:
+    """Taps for one pass, which note in `touched` where a callback changed anything.
+
+    Rounding can make equal rows differ in other batches, so callers use this to give an untouched
+    row the baseline's tokens.
+    """
+
+    def tap(callback: Callback, resid: Resid) -> Resid:
+        result = callback(resid, at)
+        if result is not resid:
+            changed = (result != resid).any(dim=-1).cumsum(dim=-1)[:, -len(at.steps) :] > 0
+            touched[at.rows.index, at.steps.start : at.steps.stop] |= changed.to(touched.device)
+        return result
+
+    return {layer: partial(tap, callback) for layer, callback in callbacks.items()}
+
+
+class Recorder:
+    """Keeps `resid_post` at every step, after any other callback, as `[row, step, d_model]`."""
+
+    def __init__(self, model: Model, layers: Collection[int], rows: int, steps: int) -> None:
+        shape = rows, steps, model.d_model
+        self.states = {
+            layer: torch.zeros(shape, dtype=model.dtype, device=model.device) for layer in layers
+        }
+
+    def after(self, callbacks: Callbacks) -> Callbacks:
+        """These callbacks, followed by the recording."""
+
+        def record(layer: int, resid: Resid, at: Pass) -> Resid:
+            resid = callbacks[layer](resid, at) if layer in callbacks else resid
+            store, steps = self.states[layer], at.steps
+            store[at.rows.index, steps.start : steps.stop] = resid[:, -len(steps) :].to(store)
+            return resid
+
+        return {**callbacks, **{layer: partial(record, layer) for layer in self.states}}

@@ -1,0 +1,159 @@
+"""Prompts that have been read once, and the streams of rows that continue them."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from pdsf_lens.models.adapter import KnownResid, Model, Resid, Taps
+from pdsf_lens.models.engine.batching import Indices, in_batches, pass_tokens, plan
+from pdsf_lens.models.engine.cache import Cache, KeyValues
+from pdsf_lens.models.tokenizing import Ids, pad
+from pdsf_lens.progress import progress
+
+# A shorter shared opening saves less than its own pass costs.
+MIN_OPENING = 8
+T = TypeVar("T")
+
+
+@dataclass
+class Stream:
+    """Rows that advance together. `unread` prompt tokens go in with the next pass."""
+
+    model: Model
+    cache: Cache
+    mask: Bool[Tensor, "row pos"]
+    unread: Int[Tensor, "row pos"] | None = None
+
+    @property
+    def prompt_mask(self) -> Bool[Tensor, "row pos"] | None:
+        """The mask of the unread tokens, if there are any."""
+        return None if self.unread is None else self.mask
+
+    def advance(
+        self, tokens: Int[Tensor, "row new"], taps: Taps, entry: KnownResid | None = None
+    ) -> Float[Tensor, "row new d_model"]:
+        """Feed real tokens to every row, and return the last block's output for them."""
+        new = tokens.shape[1]
+        self.mask = F.pad(self.mask, (0, new), value=True)
+        if self.unread is not None:
+            tokens, self.unread = torch.cat([self.unread, tokens], dim=1), None
+        return self.model.run(tokens, self.mask, self.cache, taps, entry)[:, -new:]
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        """Drop all other rows."""
+        self.cache.keep(rows)
+        self.mask = self.mask[rows]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some of a call's `prompts` after one clean pass, with `resid_post` at their last position.
+
+    `tick` moves the progress bar by a share of this batch.
+    """
+
+    model: Model
+    prompts: Indices
+    tokens: Int[Tensor, "prompt pos"]
+    mask: Bool[Tensor, "prompt pos"]
+    cache: KeyValues | None
+    states: dict[int, Float[Tensor, "prompt d_model"]]
+    tick: Callable[[float], object]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def final(self) -> Float[Tensor, "prompt d_model"]:
+        """The last block's output."""
+        return self.states[self.model.n_layers - 1]
+
+    def fork(
+        self, prompts: Int[Tensor, "row"], steps: int, *, reread: bool, above: int = -1
+    ) -> Stream:
+        """A stream with a row per entry of `prompts`, about to read the prompt's last token.
+
+        The rest of the prompt comes from the cache, for the layers after `above`. With `reread`,
+        or on the plain path, it is read again.
+        """
+        known = self.tokens.shape[1] - 1
+        mask = self.mask[prompts, :-1]
+        if reread or self.cache is None:
+            cache = self.model.new_cache(known + steps)
+            return Stream(self.model, cache, mask, self.tokens[prompts, :-1])
+        return Stream(self.model, self.cache.fork(prompts, known, known + steps, above), mask)
+
+
+class BatchReader:
+    """Reads batches of prompts. The opening that all of them share is computed once."""
+
+    def __init__(self, model: Model, ids: Sequence[Ids]) -> None:
+        self.model, self.ids = model, ids
+        shared = len(os.path.commonprefix([row[:-1] for row in ids]))
+        pays = len(ids) > 1 and shared >= MIN_OPENING
+        self.shared = shared if pays and model.shortcuts.share_passes else 0
+        self._opening = KeyValues(self.shared)
+        if self.shared:
+            self._feed(*pad(model, [ids[0][: self.shared]]), self._opening, {})
+
+    def _feed(self, tokens: Tensor, mask: Tensor, cache: KeyValues, taps: Taps) -> None:
+        """Read what is not yet cached, some columns at a time."""
+        passes = -(-len(tokens) * (tokens.shape[1] - cache.length) // pass_tokens(self.model))
+        for columns in tokens[:, cache.length :].chunk(passes, dim=1):
+            end = cache.length + columns.shape[1]
+            self.model.run(columns, mask[:, :end], cache, taps if end == mask.shape[1] else {})
+
+    def each(
+        self,
+        work: Callable[[Batch], T],
+        limit: Callable[[int], int],
+        title: str,
+        layers: Collection[int] = (),
+    ) -> Iterator[tuple[Indices, T]]:
+        """Run `work` on every batch. `limit` gives the most prompts for a batch of some length."""
+        total, done = len(self.ids), 0
+
+        def read(prompts: Indices) -> T:
+            def tick(share: float) -> None:
+                bar.update(min(share * len(prompts), total - bar.n))
+
+            return work(self._read(prompts, layers, tick))
+
+        with progress(total, title, "prompt") as bar:
+            for prompts, result in in_batches(plan([len(row) for row in self.ids], limit), read):
+                done += len(prompts)
+                bar.update(done - bar.n)
+                yield prompts, result
+
+    def _read(self, prompts: Indices, layers: Collection[int], tick: Callable[..., None]) -> Batch:
+        """One clean pass over some prompts, keeping the last position at `layers` and the top."""
+        model, states = self.model, dict[int, Tensor]()
+        tokens, mask = pad(model, [self.ids[prompt] for prompt in prompts])
+
+        def keep(layer: int, resid: Resid) -> Resid:
+            states[layer] = resid[:, -1].to(model.device, copy=True)
+            return resid
+
+        taps = {layer: partial(keep, layer) for layer in sorted({*layers, model.n_layers - 1})}
+        cache = None
+        if model.shortcuts.share_passes:
+            cache = self._opening.shifted((~mask).sum(dim=1), tokens.shape[1])
+            self._feed(tokens, mask, cache, taps)
+        else:
+            model.run(tokens, mask, model.new_cache(tokens.shape[1]), taps)
+        broken = torch.stack([~state.isfinite().all(dim=-1) for state in states.values()]).nonzero()
+        if len(broken):
+            layer, row = broken[0].tolist()
+            raise ValueError(
+                f"Prompt {prompts[row]} has non-finite activations by layer "
+                f"{list(states)[layer]}. Load the model in float32 or bfloat16, and check its "
+                "weights and any hooks on it."
+            )
+        return Batch(model, prompts, tokens, mask, cache, states, tick)

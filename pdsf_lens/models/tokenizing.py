@@ -1,0 +1,117 @@
+"""Between text and tokens: chat templates, BOS, padding and stop tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from pdsf_lens.errors import Refusal
+from pdsf_lens.models.adapter import Model
+from pdsf_lens.prompts import PromptSet
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How prompts become tokens. A lens keeps the one that it was fitted with."""
+
+    chat: bool
+    prepend_bos: bool
+
+    @classmethod
+    def choose(
+        cls, model: Model, chat: bool | Literal["auto"], prepend_bos: bool | None
+    ) -> Encoding:
+        """The template if there is one. BOS as the model's default, but off under a template."""
+        if chat not in ("auto", True, False):
+            raise Refusal(f'chat must be "auto", True or False; got {chat!r}.')
+        has_template = bool(model.tokenizer.chat_template)
+        if chat is True and not has_template:
+            raise Refusal(f"{model.name} has no chat template. Pass chat=False.")
+        use_template = has_template and chat is not False
+        if prepend_bos is None:
+            prepend_bos = not use_template and bool(model.cfg.default_prepend_bos)
+        return cls(use_template, prepend_bos)
+
+    def encode(self, model: Model, prompts: PromptSet, *, new_tokens: int = 1) -> list[Ids]:
+        """Each prompt's ids. One that leaves no room for `new_tokens` is refused, never cut."""
+        tokenizer, texts = model.tokenizer, list(prompts.texts)
+        if self.chat:
+            turns = prompts.messages or [[{"role": "user", "content": text}] for text in texts]
+            texts = tokenizer.apply_chat_template(
+                [list(turn) for turn in turns], tokenize=False, add_generation_prompt=True
+            )
+        elif prompts.messages:
+            raise Refusal(
+                f"These prompts are chat messages, but no chat template is in use for "
+                f"{model.name}. Use an instruction-tuned model with chat='auto', or plain texts."
+            )
+        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        bos, context = tokenizer.bos_token_id, model.cfg.n_ctx
+        for index, ids in enumerate(encoded):
+            if self.prepend_bos and not (self.chat and ids[:1] == [bos]):
+                ids.insert(0, bos)
+            if not ids:
+                raise Refusal(f"Prompt {index} gives no tokens. Remove it.")
+            if 0 < context < len(ids) + new_tokens - 1:
+                more = f" and {new_tokens} are to be generated" if new_tokens > 1 else ""
+                raise Refusal(
+                    f"Prompt {index} has {len(ids)} tokens{more}, but the context of {model.name} "
+                    f"holds {context}. Shorten it{', or lower max_new_tokens' if more else ''}."
+                )
+        return [tuple(ids) for ids in encoded]
+
+
+def pad(model: Model, ids: Sequence[Ids]) -> tuple[Int[Tensor, "row pos"], Bool[Tensor, "row pos"]]:
+    """Pad on the left. The mask comes from the lengths, as padding often shares an id with BOS."""
+    width = max(map(len, ids))
+    filler = (model.tokenizer.pad_token_id or 0,)
+    tokens = torch.tensor([filler * (width - len(row)) + row for row in ids], device=model.device)
+    starts = torch.tensor([width - len(row) for row in ids], device=model.device)
+    return tokens, torch.arange(width, device=model.device) >= starts[:, None]
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The special token that the chat template puts right after a reply, if it has one."""
+    if not tokenizer.chat_template:
+        return None
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
+    closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Goodbye")[2]
+    first = tokenizer(closing.strip(), add_special_tokens=False)["input_ids"][:1]
+    added = tokenizer.added_tokens_decoder
+    return first[0] if first and first[0] in added and added[first[0]].special else None
+
+
+def stop_tokens(model: Model) -> list[int]:
+    """Every token that ends a generation: the tokenizer's, the template's and the configs'."""
+    named = [model.tokenizer.eos_token_id, _end_of_turn(model.tokenizer)]
+    listed = [np.ravel(ids) for ids in [*named, *model.listed_stop_tokens()] if ids is not None]
+    return sorted({int(token) for ids in listed for token in ids})
+
+
+def decode_text(model: Model, ids: Sequence[int]) -> str:
+    """The text of some ids, exactly as they spell it."""
+    return model.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def token_ids(model: Model, tokens: Any) -> Int[Tensor, "..."]:
+    """Ids from ids, or from strings that are one token each."""
+    if isinstance(tokens, str):
+        ids = model.tokenizer(tokens, add_special_tokens=False)["input_ids"]
+        if len(ids) != 1:
+            pieces = [decode_text(model, [token]) for token in ids]
+            raise Refusal(f"{tokens!r} is {len(ids)} tokens, {pieces}. Give exactly one.")
+        return torch.tensor(ids[0])
+    if isinstance(tokens, Sequence) and any(isinstance(token, str) for token in tokens):
+        return torch.stack([token_ids(model, token) for token in tokens])
+    ids, size = torch.as_tensor(tokens), model.cfg.d_vocab
+    if ids.is_floating_point() or ((ids < 0) | (ids >= size)).any():
+        raise Refusal(f"Token ids are whole numbers from 0 to {size - 1}; got {tokens!r}.")
+    return ids.long()
