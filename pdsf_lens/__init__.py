@@ -19,6 +19,7 @@ from pdsf_lens.lens import Lens, fit
 from pdsf_lens.measures.projection_and_extremes import Extremes, Projection
 from pdsf_lens.measures.readout import Readout
 from pdsf_lens.measures.trace import Trace
+from pdsf_lens.models.fast.choice import fast_paths
 from pdsf_lens.models.loading import load
 from pdsf_lens.outcomes import classify, rubric_judge
 from pdsf_lens.prompts import PromptSet
@@ -65,6 +66,7 @@ __all__ = [
     "Turn",
     "WholePrompt",
     "classify",
+    "fast_paths",
     "fit",
     "load",
     "prompts",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ import torch
 from pdsf_lens.errors import Refusal
 
 SEED = 42
+# No list of layers, seeds or labels is longer, and an endless one must not fill the memory.
+MAX_ITEMS = 10**6
 
 Layer = int | float
 """A block from 0, negative from the end; or, as a float in (0, 1], a depth."""
@@ -21,7 +24,11 @@ def as_list(value: Any) -> list[Any]:
     """One value or several, as a list of plain Python values."""
     if isinstance(value, torch.Tensor | np.ndarray):
         value = value.tolist()
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not isinstance(value, Iterable) or isinstance(value, str):
+        return [value]
+    if len(listed := list(islice(value, MAX_ITEMS + 1))) > MAX_ITEMS:
+        raise Refusal(f"{value!r:.60} has more than {MAX_ITEMS:,} items. Give fewer.")
+    return listed
 
 
 def block_of(layer: Layer, n_layers: int) -> int:
@@ -53,14 +60,14 @@ def blocks_of(layers: Layers, n_layers: int, held: Sequence[int]) -> list[int]:
     return blocks
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """`value` as an int, if it is a whole number of at least `least`."""
+def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
+    """`value` as an int, if it is a whole number from `least` to `most`."""
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral)
-        or not least <= int(value) < 2**31
+        or not least <= int(value) <= most
     ):
-        raise Refusal(f"{name} must be a whole number from {least}, below 2**31; got {value!r}.")
+        raise Refusal(f"{name} must be a whole number from {least} to {most:,}; got {value!r}.")
     return int(value)
 
 

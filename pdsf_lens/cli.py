@@ -22,6 +22,7 @@ from pdsf_lens.claims import replication
 from pdsf_lens.claims.experiments import BEHAVIOUR, EXPERIMENTS, ReportOptions, Task
 from pdsf_lens.claims.findings import Say, run_task
 from pdsf_lens.errors import Refusal
+from pdsf_lens.models.fast.choice import fast_paths
 from pdsf_lens.models.locating import locate, one_line
 from pdsf_lens.prompts import PromptSet
 from pdsf_lens.report import page
@@ -34,7 +35,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = {"factual": prompts.factual, "narrative": prompts.narrative, "diverse": prompts.diverse}
 READER = ("text", "group", "factors", "format", "header", "delimiter", "sheet")
 SETTINGS = ("method", "layer", "seed", "tokens", "behaviour_prompts", "depth_layers")
-LOADING = ("dtype", "device", "device_map", "offload_folder")
+LOADING = ("dtype", "device", "device_map", "offload_folder", "quantization_config", "adapter")
+ACCESS = ("token", "local_files_only", "trust_remote_code")
 FIXED_BY_PAPER = ("prompts", "behaviour", "method", "layer", "tokens", "behaviour_prompts", *READER)
 INTERRUPTED = 130
 
@@ -75,7 +77,7 @@ _header = _typed(
     "a row number from 1, or none",
 )
 _skip = _typed(_names, lambda names: {*names} <= {*EXPERIMENTS}, f"among {', '.join(EXPERIMENTS)}")
-_device_map = _typed(
+_name_or_json = _typed(
     lambda text: json.loads(text) if text.startswith("{") else text, bool, "a name or a JSON object"
 )
 
@@ -122,8 +124,14 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     dtypes = ["float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, default=dtypes[0], help="(default: %(default)s)")
     add("--device", help="such as cpu or cuda:1 (default: CUDA if there is one)")
-    add("--device-map", type=_device_map, metavar="MAP", help="auto, or a map as JSON")
+    add("--device-map", type=_name_or_json, metavar="MAP", help="auto, or a map as JSON")
     add("--offload-folder", metavar="FOLDER", help="for weights that the map sends to disk")
+    add("--quantization-config", type=_name_or_json, metavar="HOW", help="4bit, or options as JSON")
+    add("--adapter", metavar="ADAPTER", help="a PEFT adapter to put on the model")
+    add("--token", help="a Hub token; the variable HF_TOKEN keeps it out of the shell's history")
+    add("--local-files-only", action="store_true", help="use the cache, and never the network")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    add("--plain", action="store_true", default=False, help="switch every fast path off")
     parser.add_argument(
         "--debug", action="store_true", default=False, help="show library logs and tracebacks"
     )
@@ -211,7 +219,7 @@ def _tasks(args: argparse.Namespace) -> list[Task]:
 def _loading(args: argparse.Namespace) -> dict[str, Any]:
     if "device" in args and "device_map" in args:
         raise Refusal("Give --device or --device-map, and not both.")
-    return _given(args, LOADING)
+    return _given(args, LOADING + ACCESS)
 
 
 def _check_writable(folder: Path) -> None:
@@ -229,7 +237,7 @@ def _report(args: argparse.Namespace, show: Say, say: Say) -> int:
     if output.exists() and not output.is_file():
         raise Refusal(f"{output} is a folder or a device. Give --output the name of a file.")
     _check_writable(output.absolute().parent)
-    model = cache(partial(locate(args.model).load, options))
+    model = cache(partial(locate(args.model, options).load, options))
     runs = [run_task(args.model, model, task, say) for task in tasks]
     for findings in runs:
         show("\n".join(page.summary(findings)))
@@ -281,9 +289,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     show, say = (partial(print, file=stream, flush=True) for stream in (sys.stdout, sys.stderr))
     if args.debug:
-        return args.job(args, show, say)
+        with fast_paths(not args.plain):
+            return args.job(args, show, say)
     try:
-        with _quiet():
+        with _quiet(), fast_paths(not args.plain):
             return args.job(args, show, say)
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -12,14 +12,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens import storage
 from pdsf_lens.arguments import Layer, Layers
 from pdsf_lens.decomposition.fit_and_split import Parts, split
-from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.decomposition.pca import fix_signs, rank_of
 from pdsf_lens.edits.freeze import Freeze
 from pdsf_lens.edits.protocol import Edit
-from pdsf_lens.fitted.anchors import anchor_name
-from pdsf_lens.fitted.fit import Fit, checked_ranks
+from pdsf_lens.fitted.fit import Fit
 from pdsf_lens.fitted.residuals import Residuals
 from pdsf_lens.interventions.conditions import Edits
 from pdsf_lens.interventions.divergence import divergence
@@ -27,10 +26,9 @@ from pdsf_lens.interventions.effects import direction_and_magnitude, effects
 from pdsf_lens.interventions.fwd_hooks import hooks_for
 from pdsf_lens.interventions.generate import generate
 from pdsf_lens.interventions.track import track
-from pdsf_lens.live import new_fit
 from pdsf_lens.live.anchoring import anchors_for
 from pdsf_lens.live.fitted_model import FittedModel
-from pdsf_lens.live.recognition import check_model
+from pdsf_lens.live.new_fit import carried, new_fit, with_anchor
 from pdsf_lens.measures.anchor_share import AnchorShare
 from pdsf_lens.measures.angle import Angle
 from pdsf_lens.measures.compare_anchors import compare_anchors
@@ -100,19 +98,12 @@ def fit(
     >>> lens.basis("D", layer=0.7).shape == (model.cfg.d_model, 4)
     True
     """
-    choices, fixed = Method.named(method), checked_ranks(ranks)
-    anchor_name(anchor)
     if isinstance(model, Residuals) and prompts is None:
         model, prompts = None, model
     if prompts is None:
         raise TypeError("fit takes a model and prompts, or Residuals.")
-    if isinstance(prompts, Residuals):
-        given = prompts if model is None else new_fit.for_model(prompts, model, chat, prepend_bos)
-        live = new_fit.fit_residuals(given.at(layers), method, anchor, fixed, model)
-        return Lens(check_model(live))
-    texts = PromptSet.of(prompts)
-    residuals = new_fit.capture_residuals(model, texts, choices, layers, chat, prepend_bos)
-    return Lens(new_fit.fit_residuals(residuals, method, anchor, fixed, model))
+    data = prompts if isinstance(prompts, Residuals) else PromptSet.of(prompts)
+    return Lens(new_fit(model, data, method, anchor, ranks, layers, chat, prepend_bos))
 
 
 class Lens:
@@ -196,7 +187,8 @@ class Lens:
         """The parts of any `[..., d_model]` tensor, anchored on `tokens`.
 
         `tokens` is one id or string for the whole tensor, one per row, or one per row and position.
-        Directions, as a float tensor `[..., d_model]`, can stand in for ids.
+        A shape that could mean two of the tensor's axes is refused. Directions, as a float tensor
+        `[..., d_model]`, can stand in for ids.
 
         >>> logits, cache = model.run_with_cache("The capital of France is")
         >>> parts = lens.split(cache["resid_post", 1], 1, logits.argmax(dim=-1))
@@ -204,7 +196,8 @@ class Lens:
         True
         """
         tensor, bases = torch.as_tensor(tensor), self._live.subspaces([self.block(layer)]).at(0)
-        return split(tensor, bases, anchors_for(self._fit, self.model, tensor.shape, tokens))
+        model = None if self.model is None else self._live.model()
+        return split(tensor, bases, anchors_for(self._fit, model, tensor.shape, tokens))
 
     def with_anchor(self, anchor: Any) -> Lens:
         """A lens on the same residuals under another anchor, with no new capture.
@@ -212,7 +205,18 @@ class Lens:
         >>> lens.with_anchor("runner-up").provenance["anchor"]
         'runner-up'
         """
-        return Lens(new_fit.with_anchor(self._live, anchor))
+        return Lens(with_anchor(self._live, anchor))
+
+    def on(self, prompts: Prompts, *, model: Any = None) -> Lens:
+        """A lens with the same bases on new states: those of other prompts, or of a changed model.
+
+        Nothing is fitted again, so its measures show how the bins hold out of sample. Pass `model`
+        to carry the bases over to other weights on purpose, also after changing the lens's own.
+
+        >>> held_out = pdsf.fit(model, prompts[::2]).on(prompts[1::2])
+        >>> figure = held_out.energy().plot()
+        """
+        return Lens(carried(self._live, prompts, model))
 
     # Measures
 
@@ -496,14 +500,16 @@ class Lens:
     ) -> None:
         """Fit F-dynamic, and with it F-static, on clean generation from `prompts`.
 
-        Call this only to choose the prompts or the length. Otherwise it is fitted on first use,
-        on up to 64 tokens from each of up to 256 of the fitted prompts.
+        Call this only to choose the prompts, the length or the hooks. Otherwise it is fitted on
+        first use, on up to 64 tokens from each of up to 256 of the fitted prompts.
 
         >>> lens.fit_dynamic(prompts[:8], layers=-1, max_new_tokens=12)
         >>> lens.basis("F-dynamic", -1).shape[0] == model.cfg.d_model
         True
         """
-        self._live.fit_dynamic(self._fit.blocks(layers), prompts, max_new_tokens)
+        with self._live.running() as model:
+            blocks = self._fit.blocks(layers)
+            self._live.fit = self._live.with_dynamic(model, blocks, prompts, max_new_tokens)
 
     @contextmanager
     def hooks(
@@ -536,7 +542,7 @@ class Lens:
         >>> _, cache = model.run_with_cache(**lens.inputs(prompts))
         >>> parts = lens.split(cache["resid_post", 1][:, -1], 1, lens.residuals.tokens)
         """
-        model = self._live.model()
+        model = self._live.wrapped()
         tokens, mask = pad(model, self._live.encode(model, PromptSet.of(prompts)))
         return {"input": tokens, "attention_mask": mask.long()}
 
@@ -557,7 +563,7 @@ class Lens:
         >>> pdsf.Lens.load(lens.save("lens.pdsf")).ranks.equals(lens.ranks)
         True
         """
-        return self._fit.save(path)
+        return storage.save(path, "Lens", self._fit.to_dict())
 
     @classmethod
     def load(cls, path: PathLike, model: Any = None) -> Lens:
@@ -565,7 +571,7 @@ class Lens:
 
         >>> run = pdsf.Lens.load(lens.save("lens.pdsf"), model).generate("Hello", max_new_tokens=2)
         """
-        return cls(check_model(FittedModel(Fit.load(path), model)))
+        return cls(FittedModel.joined(Fit.from_dict(storage.load(path, ["Lens"])[1]), model))
 
     def __repr__(self) -> str:
         name = self.residuals.source.get("model", "activations")

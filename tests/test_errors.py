@@ -1,5 +1,7 @@
 """Bad calls get an error that names the cause and the remedy."""
 
+from itertools import count, repeat
+
 import pytest
 import tiny
 import torch
@@ -50,6 +52,11 @@ BAD_CALLS = {
     "hold no predicted anchor": lambda lens: pdsf.fit(pdsf.Residuals(torch.randn(2, 9, 8))),
     "non-finite activations at layer 0": lambda lens: pdsf.Residuals(torch.zeros(2, 9, 8) / 0),
     "9 states per layer but 2 groups": lambda lens: pdsf.Residuals(torch.ones(9, 8), groups=[1, 2]),
+    "1000000000 are to be generated": lambda lens: lens.generate("Hi", D, max_new_tokens=10**9),
+    "more prompts than the limit": lambda lens: lens.generate(repeat("Hi")),
+    "seeds is a count from 1 to 10,000": lambda lens: lens.divergence("Hi", seeds=10**9),
+    "more than 1,000,000 items": lambda lens: lens.divergence("Hi", pushes=count(1)),
+    "draws must be .* to 100,000": lambda lens: lens.energy(draws=10**9),
     "Unknown dtype": lambda lens: pdsf.load("gpt2", dtype="int8"),
 }
 
@@ -69,9 +76,13 @@ def test_non_finite_activations_name_the_layer(prompts):
 
 
 def test_a_model_whose_decoding_differs_from_its_forward_pass_is_refused(prompts):
-    model = tiny.bridge("granite")
-    model.original_model.config.logit_scale = 3.0  # which this architecture does not apply
-    with pytest.raises(ValueError, match="Unsupported model tiny-granite: cached decoding"):
+    class LooksAhead(torch.nn.Module):
+        def forward(self, normed):
+            return normed.flip(1)
+
+    model = tiny.bridge()
+    model.blocks[1].mlp = LooksAhead()
+    with pytest.raises(ValueError, match="Unsupported model tiny-llama: cached decoding"):
         pdsf.fit(model, prompts)
 
 

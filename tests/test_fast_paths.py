@@ -6,8 +6,8 @@ import tiny
 import torch
 
 import pdsf_lens as pdsf
-from pdsf_lens.models import capture, handle
-from pdsf_lens.models.adapter import Model, Shortcuts
+from pdsf_lens.models import capture
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine import batching, streams
 from pdsf_lens.models.fast import cuda_graphs as graphs
 from pdsf_lens.models.handle import running, wrap
@@ -48,8 +48,10 @@ def test_every_ordinary_family_takes_the_fast_path(family):
 
 def test_the_fast_path_gives_the_plain_paths_results(either, prompts, monkeypatch):
     fast = results(either, prompts)
-    monkeypatch.setattr(handle, "choose", lambda *_: Shortcuts())
-    assert_same(fast, results(either, prompts))
+    with pdsf.fast_paths(False):
+        assert_same(fast, results(either, prompts))
+        assert either.trace("Hi").provenance["path"] == "plain"
+    assert either.trace("Hi").provenance["path"] == "fast"
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -60,6 +62,7 @@ def test_weights_changed_between_calls_are_the_ones_used(family, prompts):
         for block in lens.model.blocks:
             block.attn.v.weight.neg_()
     expected = lens.model(**lens.inputs(prompts[:6]))[:, -1:].argmax(-1).tolist()
+    lens = lens.on(prompts, model=lens.model)
     assert lens.generate(prompts[:6], {}, max_new_tokens=1).tokens["baseline"] == expected != before
 
 
@@ -131,8 +134,24 @@ def test_decoding_carries_on_when_recording_fails(prompts, monkeypatch):
     monkeypatch.delitem(graphs.RECORDERS, tiny.DEVICE, raising=False)
     eager = results(lens, prompts)
     monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, refuse)
-    assert_same(eager, results(lens, prompts))
+    with pytest.warns(pdsf.LensWarning, match="cannot be recorded.*not permitted"):
+        assert_same(eager, results(lens, prompts))
     assert len(attempts) == 1
+
+
+def test_a_recording_that_runs_out_of_memory_is_tried_with_fewer_rows(prompts, monkeypatch):
+    lens, sizes = pdsf.fit(tiny.bridge(), prompts), []
+    eager = lens.generate(prompts[:4], EDITS, **STEPS).tokens
+
+    def cramped(segment):
+        sizes.append(len(segment()))
+        if sizes[-1] > 6:
+            raise torch.OutOfMemoryError
+        return segment
+
+    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, cramped)
+    assert lens.generate(prompts[:4], EDITS, **STEPS).tokens == eager
+    assert sizes[:2] == [12, 6]
 
 
 def test_a_forward_method_that_the_user_replaced_is_the_one_used(prompts):

@@ -125,7 +125,19 @@ def test_a_figure_draws_the_frames_numbers_in_the_bins_colour(marked_up):
 
 def test_exported_text_stays_text_in_a_spreadsheet(marked_up, tmp_path):
     risky = ["=1+1", " +SUM(A1)", "-2", "@cmd", "007", "TRUE", "March 5", "\tx", "'quoted"]
-    safe = ["Plain, with; marks", "日本語\nnext line", "True enough"]
+    risky += [
+        "1e5",
+        "12%",
+        "$5",
+        "(3)",
+        "5 pm",
+        "SEPT2",
+        "2024-01-02T10:00",
+        "2024年1月2日",
+        "#N/A",
+    ]
+    safe = ["Plain, with; marks", "日本語\nnext line", "True enough", "3 bears"]
+    safe += ["distilgpt2", "gpt2", "01-ai/Yi-6B", "./phi3", "olmo-2"]
     frame = pd.DataFrame({"output": risky + safe, "push": -0.5})
     path = replace(marked_up["outcomes"], frame=frame).to_csv(tmp_path / "out.csv")
     with path.open(encoding="utf-8-sig", newline="") as file:

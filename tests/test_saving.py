@@ -1,9 +1,13 @@
 import errno
 import os
+import signal
+import subprocess
+import sys
 from dataclasses import fields
 
 import pandas as pd
 import pytest
+import safetensors.torch
 import tiny
 import torch
 from examples import every_result
@@ -65,8 +69,8 @@ def test_a_lens_refuses_another_model_and_even_a_fine_tuned_one(lens, tmp_path):
 def test_a_lens_on_low_layers_refuses_a_model_that_differs_above_them(model, prompts, tmp_path):
     path, other = pdsf.fit(model, prompts, layers=0).save(tmp_path / "lens"), tiny.bridge("llama")
     with torch.no_grad():
-        other.blocks[2].mlp.out.weight *= -5
-    with pytest.raises(ValueError, match="its predictions differ"):
+        other.blocks[3].mlp.out.weight *= 1.05
+    with pytest.raises(ValueError, match="its activations differ"):
         pdsf.Lens.load(path, other)
 
 
@@ -96,3 +100,82 @@ def test_a_full_disk_leaves_the_earlier_file_whole(lens, tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*lens"):
         lens.with_anchor("none").save(tmp_path / "lens")
     assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("lens", before)]
+
+
+def test_a_lens_from_states_and_tokens_refuses_a_model_of_another_depth(lens, tmp_path):
+    states, tokens = lens.residuals.states, lens.residuals.tokens
+    path = pdsf.fit(lens.model, pdsf.Residuals(states[:2], tokens)).save(tmp_path / "lens")
+    assert pdsf.Lens.load(path, lens.model).layers == (0, 1)
+    with pytest.raises(pdsf.Refusal, match="its layers and width"):
+        pdsf.Lens.load(path, tiny.bridge(num_hidden_layers=6))
+    with pytest.raises(pdsf.Refusal, match="its unembedding differs"):
+        pdsf.Lens.load(path, tiny.bridge(seed=1))
+
+
+def test_some_layers_of_captured_residuals_still_know_the_top_block(lens, tmp_path):
+    path, other = pdsf.fit(lens.residuals, layers=0).save(tmp_path / "lens"), tiny.bridge()
+    assert pdsf.Lens.load(path, other).layers == (0,)
+    other.blocks[3].mlp.out.weight.data *= 1.05
+    with pytest.raises(pdsf.Refusal, match="its activations differ"):
+        pdsf.Lens.load(path, other)
+
+
+def test_a_tilde_means_the_home_folder(lens, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    assert lens.save("~/lens") == tmp_path / "home" / "lens"
+    assert pdsf.Lens.load("~/lens").ranks.equals(lens.ranks)
+    assert lens.energy(0).to_csv("~/energy.csv").parent == tmp_path / "home"
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+def test_a_file_with_any_stretch_zeroed_is_refused(lens, tmp_path):
+    whole = lens.save(tmp_path / "lens").read_bytes()
+    for start in range(0, len(whole), 4096):
+        damaged = (whole[:start] + bytes(4096) + whole[start + 4096 :])[: len(whole)]
+        (tmp_path / "bad").write_bytes(damaged)
+        if damaged != whole:
+            with pytest.raises(pdsf.Refusal, match="truncated, damaged"):
+                pdsf.Lens.load(tmp_path / "bad")
+
+
+def test_the_checksum_is_a_tensor_that_a_file_may_lack(lens, tmp_path):
+    tensors = safetensors.torch.load_file(lens.save(tmp_path / "lens"))
+    del tensors["checksum"]
+    safetensors.torch.save_file(
+        tensors, tmp_path / "old", {"pdsf_lens_format": "1", "kind": "Lens"}
+    )
+    assert torch.equal(pdsf.Lens.load(tmp_path / "old").basis("D", 1), lens.basis("D", 1).cpu())
+
+
+def test_the_next_save_clears_what_a_killed_one_left(tmp_path):
+    code = "import os, sys; from pdsf_lens import storage; "
+    code += (
+        "os.fsync = lambda _: os.kill(os.getpid(), 9); storage.write_atomically(sys.argv[1], b'1')"
+    )
+    killed = subprocess.run([sys.executable, "-c", code, tmp_path / "a[1]"])
+    assert killed.returncode == -signal.SIGKILL
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    storage.write_atomically(tmp_path / "a[1]", b"2")
+    assert [path.name for path in tmp_path.iterdir()] == ["a[1]"]
+
+
+def test_of_two_saves_at_once_one_wins_whole(tmp_path, monkeypatch):
+    def overtaken(descriptor):
+        monkeypatch.undo()
+        storage.write_atomically(tmp_path / "file", b"second")
+
+    monkeypatch.setattr(os, "fsync", overtaken)
+    storage.write_atomically(tmp_path / "file", b"first")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("file", b"second")]
+
+
+def test_saving_through_a_link_keeps_the_link_and_the_permissions(lens, tmp_path):
+    (real := tmp_path / "real").touch(0o600)
+    (link := tmp_path / "link").symlink_to(real)
+    lens.save(link)
+    assert link.is_symlink()
+    assert (real.stat().st_mode & 0o777, pdsf.Lens.load(real).layers) == (0o600, lens.layers)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="a folder or a device"):
+        lens.save(tmp_path / "pipe")

@@ -134,12 +134,15 @@ def test_a_killed_study_resumes_to_the_same_result(whole, models, tmp_path):
     assert_same(whole, tmp_path)
 
 
-def test_a_damaged_result_is_run_again(whole, models, tmp_path, loads):
+@pytest.mark.parametrize("name", ["temporal.pdsf", "lens.pdsf", "about.json", "report.html"])
+def test_a_damaged_file_is_made_again(whole, models, tmp_path, loads, name):
     shutil.copytree(whole, tmp_path, dirs_exist_ok=True)
-    damaged = next(tmp_path.glob("runs/*/*/temporal.pdsf"))
+    damaged = next(tmp_path.glob(f"runs/*/*/{name}"))
+    size = damaged.stat().st_size
     damaged.write_bytes(damaged.read_bytes()[:100])
     assert study(tmp_path, *models, *OPTIONS) == 0
-    assert len(loads) == 1
+    assert len(loads) == (name != "report.html")
+    assert damaged.stat().st_size == pytest.approx(size, rel=0.01)
     assert_same(whole, tmp_path)
 
 

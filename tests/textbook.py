@@ -1,6 +1,9 @@
 """PDSF one prompt at a time in NumPy and SciPy, straight from its definition, to test against."""
 
+from contextlib import ExitStack
+
 import numpy as np
+import torch
 from scipy.linalg import polar
 from scipy.spatial.distance import pdist, squareform
 
@@ -51,23 +54,32 @@ def folding(rows):
     return np.sort(squareform(distances), axis=1)[:, 1:9].mean() / distances.mean()
 
 
-def generate(model, ids, steps, edit=None, layer=0, stops=(0,)):
-    """Greedy decoding of one prompt with a plain Transformers model and no cache.
+def forward(model, ids, edit=None, layer=0, start=None):
+    """One uncached pass of a plain Transformers model: the last position's logits and states.
 
-    `edit(state, step)` is applied again to every position from the prompt's last, at each pass.
+    `edit(state, step)` is applied to every position from `start`, by default the last.
     """
-    import torch
+    blocks = next(m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList))
+    states, start = [], len(ids) - 1 if start is None else start
 
-    def hook(module, args, output):
+    def hook(block, args, output):
         resid = (output[0] if isinstance(output, tuple) else output).clone()
-        for step, position in enumerate(range(len(ids) - 1, resid.shape[1])):
-            resid[0, position] = edit(resid[0, position].clone(), step)
+        for step in range(len(ids) - start) if edit and block is blocks[layer] else ():
+            resid[0, start + step] = edit(resid[0, start + step].clone(), step)
+        states.append(resid[0, -1].clone())
         return (resid, *output[1:]) if isinstance(output, tuple) else resid
 
-    blocks = next(m for m in model.base_model.children() if isinstance(m, torch.nn.ModuleList))
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block.register_forward_hook(hook))
+        return model(torch.tensor([ids]), use_cache=False).logits[0, -1], torch.stack(states)
+
+
+@torch.no_grad()
+def generate(model, ids, steps, edit=None, layer=0, stops=(0,)):
+    """Greedy decoding of one prompt. Each pass makes all the edits again."""
     made, logits = [], []
-    with torch.no_grad(), blocks[layer].register_forward_hook(hook if edit else lambda *_: None):
-        while len(made) < steps and not (made and made[-1] in stops):
-            logits.append(model(torch.tensor([[*ids, *made]]), use_cache=False).logits[0, -1])
-            made.append(int(logits[-1].argmax()))
+    while len(made) < steps and not (made and made[-1] in stops):
+        logits.append(forward(model, [*ids, *made], edit, layer, len(ids) - 1)[0])
+        made.append(int(logits[-1].argmax()))
     return made, torch.stack(logits)

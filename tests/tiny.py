@@ -72,22 +72,25 @@ def tokenizer(chat=False):
     return made
 
 
-def _vary_norms(model):
+def _vary_norms(model, biases=False):
     """Trained norms have uneven gains and biases, which matter to the direction of P."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim == 1 and ("norm" in name or "ln" in name):
+            norm = weight.ndim == 1 and ("norm" in name or "ln" in name)
+            if norm or (biases and ("bias" in name or "sinks" in name)):
                 weight += 0.3 * torch.randn_like(weight)
     return model.eval()
 
 
-def transformers_model(family="llama", *, seed=0, **settings):
+def transformers_model(family="llama", *, seed=0, biases=False, **settings):
     """A plain Transformers model. The same arguments give the same weights."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | settings)
-    return _vary_norms(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
+    return _vary_norms(
+        AutoModelForCausalLM.from_config(config, attn_implementation="eager"), biases
+    )
 
 
 def bridge(family="llama", *, chat=False, dtype=torch.float32, **settings):

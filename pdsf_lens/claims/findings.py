@@ -13,6 +13,7 @@ from typing import Any
 
 from pdsf_lens.claims.experiments import EXPERIMENTS, Lenses, Task
 from pdsf_lens.errors import LensWarning, Refusal
+from pdsf_lens.lens import Lens
 from pdsf_lens.results.generation import Outcomes
 from pdsf_lens.results.result import Result
 from pdsf_lens.storage import write_atomically
@@ -71,17 +72,26 @@ class Findings:
 
 
 def _kept(folder: Path, name: str) -> Result | str | None:
-    if (reason := folder / f"{name}.txt").exists():
-        return reason.read_text(encoding="utf-8")
+    if (reason := folder / f"{name}.txt").exists() and reason.read_bytes().endswith(b"\n"):
+        return reason.read_text(encoding="utf-8").strip()
     try:
         return Result.load(folder / f"{name}.pdsf")
     except (FileNotFoundError, Refusal):  # missing or damaged, and so still to be run
         return None
 
 
+def _begun(folder: Path) -> Findings | None:
+    """What a folder holds, unless its lens or its description is missing or damaged."""
+    try:
+        Lens.load(folder / "lens.pdsf")
+        return Findings.load(folder)
+    except (FileNotFoundError, Refusal, json.JSONDecodeError, UnicodeDecodeError):
+        return None
+
+
 def _keep(folder: Path, name: str, result: Result | str) -> None:
     if isinstance(result, str):
-        write_atomically(folder / f"{name}.txt", result.encode())
+        write_atomically(folder / f"{name}.txt", f"{result}\n".encode())
     else:
         result.save(folder / f"{name}.pdsf")
 
@@ -130,14 +140,13 @@ def run_task(
         say(f"Measuring {name} on {task.name}")
         return Lenses(loaded, task)
 
-    if folder is not None and (folder / "about.json").exists():
-        kept = Findings.load(folder)
-    else:
+    if (kept := None if folder is None else _begun(folder)) is None:
         kept = Findings(_describe(name, task, lenses), {})
         if folder is not None:
             lenses().lens.save(folder / "lens.pdsf")
             about = json.dumps(asdict(kept.info), indent=1)
             write_atomically(folder / "about.json", about.encode())
+            kept = Findings.load(folder)
     for experiment in task.settings.experiments:
         if experiment not in kept.found:
             kept.found[experiment] = _run(lenses(), experiment)

@@ -103,16 +103,24 @@ class Parts:
     F = property(lambda self: self["F"], doc="The rest.")
 
     def __init__(self, state: Vectors, bases: AnchoredBases) -> None:
-        self.state, self._bases = state, bases
+        # Parts are cut from a private copy and handed out as copies, so that changing one in place
+        # cannot change another that is computed later.
+        self.state, self._h, self._bases = state, state.clone(), bases
         self._parts: dict[Bin, Tensor] = {}
+        self._handed_out: dict[Bin, Tensor] = {}
 
     def __getitem__(self, bin: Bin) -> Vectors:
         """The part of the state that lies in `bin`."""
-        if check_bin(bin) not in self._parts:
+        if check_bin(bin) not in self._handed_out:
+            self._handed_out[bin] = self._part(bin).clone()
+        return self._handed_out[bin]
+
+    def _part(self, bin: Bin) -> Vectors:
+        if bin not in self._parts:
             if bin == "F":
-                part = self.state - self["P"] - self["D"] - self["S"]
+                part = self._h - self._part("P") - self._part("D") - self._part("S")
             elif bin == "F-static":
-                part = self["F"] - self["F-dynamic"]
+                part = self._part("F") - self._part("F-dynamic")
             else:
                 part = self.from_coordinates(self.coordinates(bin), bin)
             self._parts[bin] = part
@@ -120,8 +128,8 @@ class Parts:
 
     def coordinates(self, bin: Bin) -> Coordinates:
         """The part's coordinates. Over several layers, narrower ones are padded with zeros."""
-        basis, h = self._bases[bin], self.state
-        return basis.read(h - self["P"] if self._bases.comes_after_p(bin) else h)
+        basis, h = self._bases[bin], self._h
+        return basis.read(h - self._part("P") if self._bases.comes_after_p(bin) else h)
 
     def from_coordinates(self, coordinates: Coordinates, bin: Bin) -> Vectors:
         """The vectors in `bin` that have these coordinates."""

@@ -73,11 +73,15 @@ def spectrum(rows: Float[Tensor, "layer row d"]) -> Float[Tensor, "layer m"]:
 
 @dataclass(frozen=True)
 class Axes:
-    """The principal axes of each layer's rows. Axes past the numerical rank are zero."""
+    """The principal axes of each layer's rows. Axes past the numerical rank are zero.
+
+    `rows` are centred. They are those that the axes were found in, unless `over` put in others.
+    """
 
     rows: Float[Tensor, "layer row d"]
     variances: Float[Tensor, "layer m"]
     _vectors: Float[Tensor, "layer m m"]
+    _found_in: Float[Tensor, "layer n d"]
 
     @classmethod
     def of(cls, rows: Float[Tensor, "layer row d"]) -> Axes:
@@ -88,7 +92,12 @@ class Axes:
         values, vectors = torch.linalg.eigh(scatter(centred))
         typical = torch.linalg.matrix_norm(rows)[:, None] / math.sqrt(n)
         floor = (NOISE * (1 + math.sqrt(n / d)) * typical).square()
-        return cls(centred, (values * (values > floor)).flip(-1), vectors.flip(-1))
+        return cls(centred, (values * (values > floor)).flip(-1), vectors.flip(-1), centred)
+
+    def over(self, rows: Float[Tensor, "layer row d"]) -> Axes:
+        """The same axes and variances, to take the scores of other rows along them."""
+        moved = {name: tensor.to(rows.device) for name, tensor in vars(self).items()}
+        return Axes(**moved | {"rows": centre(rows.double())})
 
     @property
     def rank(self) -> Int[Tensor, "layer"]:
@@ -97,11 +106,11 @@ class Axes:
 
     def directions(self, count: int) -> Float[Tensor, "layer d count"]:
         """The first `count` unit axes."""
-        n, d = self.rows.shape[-2:]
+        n, d = self._found_in.shape[-2:]
         variances = rearrange(self.variances[:, : max(1, count)], "layer k -> layer 1 k")
         vectors = self._vectors[..., : variances.shape[-1]]
         if n <= d:
-            vectors = ((vectors * variances.rsqrt()).mT @ self.rows).mT
+            vectors = ((vectors * variances.rsqrt()).mT @ self._found_in).mT
         return fix_signs(torch.where(variances > 0, vectors, 0))
 
     def scores(self, count: int) -> Float[Tensor, "layer row count"]:

@@ -133,7 +133,7 @@ class Subspaces:
                 f"A basis has one direction per column, shape [{self.d_model}, rank]; "
                 f"got {list(directions.shape)}."
             )
-        columns = self.method.visible(columns.detach().T).T.to(self.mean)
+        columns = self.method.visible(columns.T).T.to(self.mean)
         if not columns.isfinite().all() or torch.linalg.matrix_rank(columns) < columns.shape[1]:
             raise Refusal(
                 "The basis has non-finite or linearly dependent columns. Drop the redundant ones."

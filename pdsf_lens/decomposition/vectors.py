@@ -44,4 +44,4 @@ def turn(
     outward = unit(vectors)
     sideways = towards - dot(towards, outward) * outward
     turned = angle.cos() * vectors + angle.sin() * length(vectors) * unit(sideways)
-    return torch.where(length(sideways) > NOISE * length(towards), turned, vectors)
+    return torch.where(length(sideways) <= NOISE * length(towards), vectors, turned)

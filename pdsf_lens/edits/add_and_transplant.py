@@ -9,8 +9,9 @@ from torch import Tensor
 from pdsf_lens.decomposition.fit_and_split import Parts
 from pdsf_lens.decomposition.subspaces import Bin, check_bin
 from pdsf_lens.decomposition.vectors import length, unit
-from pdsf_lens.edits.protocol import BinEdit, Builtin, EditFunction, Run, Step, describe
+from pdsf_lens.edits.protocol import BinEdit, Builtin, EditFunction, Run, Step, describe, digest
 from pdsf_lens.errors import Refusal
+from pdsf_lens.prompts import PromptSet
 
 
 def _per_prompt(rows: Tensor, run: Run, what: str) -> Float[Tensor, "prompt d_model"]:
@@ -66,6 +67,10 @@ class Transplant(BinEdit):
     donors: Any
     stateless: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["donors"] = PromptSet.of(self.donors)
+
     def start(self, run: Run) -> EditFunction:
         """Read the donors' parts."""
         run.rank(self.bin)
@@ -80,4 +85,4 @@ class Transplant(BinEdit):
         return transplant
 
     def __repr__(self) -> str:
-        return f"Transplant({describe(self.bin)})"
+        return f"Transplant({describe(self.bin)}, donors#{digest(self.donors.texts)})"

@@ -14,12 +14,6 @@ from pdsf_lens.edits.protocol import Builtin, Edit, EditFunction, Run, Step, des
 from pdsf_lens.errors import Refusal
 
 
-def _start_inner(edit: Edit, run: Run) -> EditFunction:
-    """The edit on a copy of the state, which a wrapper still needs if the edit works in place."""
-    function = start(edit, run)
-    return lambda parts, step: function(parts.of(parts.state.clone()), step)
-
-
 class _Wrapper(Builtin):
     """An edit that has memory exactly when one of the edits inside it has."""
 
@@ -62,7 +56,7 @@ class Matched(_Wrapper):
 
     def start(self, run: Run) -> EditFunction:
         """Start both edits."""
-        own, other = _start_inner(self.edit, run), _start_inner(self.to, run)
+        own, other = start(self.edit, run), start(self.to, run)
 
         def matched(parts: Parts, step: Step) -> Tensor:
             angle = angle_between(parts.state, other(parts, step))
@@ -90,7 +84,7 @@ class Dose(_Wrapper):
 
     def start(self, run: Run) -> EditFunction:
         """Start the edit."""
-        own = _start_inner(self.edit, run)
+        own = start(self.edit, run)
         return lambda parts, step: (
             parts.state + self.push * length(parts.state) * unit(own(parts, step) - parts.state)
         )
@@ -113,7 +107,7 @@ class Chain(_Wrapper):
 
     def start(self, run: Run) -> EditFunction:
         """Start every edit."""
-        functions = [_start_inner(edit, run) for edit in self.edits]
+        functions = [start(edit, run) for edit in self.edits]
 
         def chain(parts: Parts, step: Step) -> Tensor:
             for function in functions:
@@ -149,7 +143,7 @@ class AtSteps(_Wrapper):
 
     def start(self, run: Run) -> EditFunction:
         """Start the edit."""
-        own, watches = _start_inner(self.edit, run), not self.stateless
+        own, watches = start(self.edit, run), not self.stateless
 
         def limited(parts: Parts, step: Step) -> Tensor:
             if step.index in self._steps:

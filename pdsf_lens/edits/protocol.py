@@ -1,5 +1,6 @@
 """What an edit is, and what it is told."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -84,9 +85,33 @@ class Starts(Protocol):
 Edit = EditFunction | Starts
 
 
+class BadResult(ValueError):
+    """An edit returned something that is no state. That is a fault, and not a refusal."""
+
+
 def start(edit: Edit, run: Run) -> EditFunction:
-    """The function that applies `edit` in this run."""
-    return edit.start(run) if isinstance(edit, Starts) else edit
+    """The function that applies `edit` in this run, and checks what it returns.
+
+    A user's edit gets a copy of the state, as it may work in place. Built-in edits never do.
+    """
+    function = edit.start(run) if isinstance(edit, Starts) else edit
+    if not callable(function):
+        raise BadResult(
+            f"{describe(edit)}.start must return a function (parts, step) -> new state."
+        )
+
+    def checked(parts: Parts, step: Step) -> Tensor:
+        state = parts.state
+        new = function(parts if isinstance(edit, Builtin) else parts.of(state.clone()), step)
+        if not isinstance(new, Tensor) or new.shape != state.shape:
+            got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
+            raise BadResult(
+                f"{describe(edit)} must return the new state, of shape {list(state.shape)} like "
+                f"parts.state; got {got}."
+            )
+        return new.to(state)
+
+    return checked
 
 
 def stateless(edit: Edit) -> bool:
@@ -103,10 +128,17 @@ def check_edit(edit: object) -> None:
         )
 
 
+def digest(value: object) -> str:
+    """A few characters that tell long values apart."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=4).hexdigest()
+
+
 def describe(value: object) -> str:
     """A short name for an edit or one of its arguments."""
     if isinstance(value, Tensor):
-        return f"tensor{list(value.shape)}"
+        return (
+            f"tensor{list(value.shape)}#{digest(value.detach().cpu().double().numpy().tobytes())}"
+        )
     name = getattr(value, "__name__", None)
     if name is None and type(value).__repr__ is object.__repr__:
         name = type(value).__name__

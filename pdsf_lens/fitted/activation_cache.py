@@ -22,7 +22,7 @@ Resid = Float[Tensor, "prompt pos d_model"]
 
 def _unpadded(held: Any, model: Model, resid: Resid) -> bool:
     """Whether the cache itself shows that no row ends in padding."""
-    if len(resid) == 1 or model.embed_hook not in held:
+    if len(resid) == 1 or model.embed_hook not in held or model.tokenizer.pad_token_id is None:
         return len(resid) == 1
     pad = model.module.embed(torch.tensor([[model.tokenizer.pad_token_id]], device=model.device))
     last = held[model.embed_hook][:, -1].to(pad).float()
@@ -37,8 +37,7 @@ def _recognise(
         raise Refusal(f"The cache holds {len(resid)} prompts, but {len(prompts)} were given.")
     found: tuple[Encoding | None, Tensor | None] = None, ends
     closest, width = model.tolerance, resid.shape[1]
-    chats = [False] * (not prompts.messages) + [True] * bool(model.tokenizer.chat_template)
-    for encoding in (Encoding(chat, bos) for chat in chats for bos in (False, True)):
+    for encoding in Encoding.possible(model, prompts):
         ids = encoding.encode(model, prompts)
         lengths = torch.tensor([len(row) for row in ids])
         row = int(lengths.argmin())

@@ -27,6 +27,8 @@ class Anchor:
 
     tokens: Int[Tensor, "prompt"] | None
     directions: dict[str, Float[Tensor, "prompt d_model"]]
+    own: bool = False
+    """Whether the directions are the user's, and were not looked up in a model."""
 
     @classmethod
     def of(cls, model: Model, tokens: Int[Tensor, "prompt"]) -> Anchor:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from importlib import metadata
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pdsf_lens import storage
 from pdsf_lens.arguments import Layers, blocks_of
 from pdsf_lens.decomposition.fit_and_split import Bases, fit_bases
 from pdsf_lens.decomposition.methods import Method
@@ -33,6 +32,10 @@ MIN_PROMPTS = 3
 def _versions() -> dict[str, str]:
     names = ("pdsf-lens", "transformer-lens", "transformers", "torch")
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
+
+
+def _set_name(residuals: Residuals) -> str | None:
+    return residuals.prompts.name if residuals.prompts else None
 
 
 def checked_ranks(ranks: Mapping[str, int] | None) -> dict[str, int]:
@@ -62,6 +65,7 @@ class Fit:
     """Anchored residuals with their bases. `ranks` has only those that the user fixed.
 
     `dynamic` has F-dynamic for the blocks at which it has been fitted, and `dynamic_fits` how.
+    If the bases were carried over to these residuals, `origin` is the fit that found them.
     """
 
     residuals: Residuals
@@ -72,6 +76,7 @@ class Fit:
     versions: Mapping[str, str] = field(default_factory=_versions)
     dynamic: Mapping[int, Float[Tensor, "d_model rank"]] = field(default_factory=dict)
     dynamic_fits: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    origin: Fit | None = None
 
     @classmethod
     def of(cls, residuals: Residuals, method: str, anchor: str, ranks: Mapping[str, int]) -> Fit:
@@ -91,6 +96,12 @@ class Fit:
             if (least := int(rank_of(bases[bin]).min())) < rank:
                 warn(f"{bin} has rank {least}, not {rank}, where the prompts span no more.")
         return replace(bare, bases=bases)
+
+    def on(self, residuals: Residuals) -> Fit:
+        """The same bases over other residuals of the same layers."""
+        anchored = residuals.anchored(self.anchor, self.method.name)
+        bases = {bin: basis.to(anchored.states) for bin, basis in self.bases.items()}
+        return replace(self, residuals=anchored, bases=bases, origin=self.origin or self)
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -129,35 +140,39 @@ class Fit:
 
     @cached_property
     def _means(self) -> Float[Tensor, "layer d_model"]:
-        return self.method.visible(self.residuals.states.mean(dim=1))
+        fitted = (self.origin or self).residuals.states
+        return self.method.visible(fitted.mean(dim=1)).to(self.residuals.states)
 
-    def provenance(self, **settings: Any) -> dict[str, Any]:
-        """Where a result comes from, with the settings of the call that made it."""
-        prompts = self.residuals.prompts
+    def provenance(self, run: Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
+        """Where a result comes from: the model as it was `run`, and the call's settings."""
+        fitted, source = (self.origin or self).residuals, {**self.residuals.source, **(run or {})}
+        differing = {key: was for key, was in fitted.source.items() if source.get(key) != was}
         return {
-            **self.residuals.source,
+            **deepcopy(source),
+            **({"fitted_under": deepcopy(differing)} if differing else {}),
+            **({"carried_to": _set_name(self.residuals)} if self.origin else {}),
             "n_layers": self.residuals.n_layers,
             "method": self.method.name,
             "anchor": self.anchor,
             "ranks": dict(self.ranks),
-            "fitted_on": prompts and prompts.name,
-            "fitted_prompts": self.residuals.states.shape[1],
+            "fitted_on": _set_name(fitted),
+            "fitted_prompts": fitted.states.shape[1],
             **({"F-dynamic": dict(self.dynamic_fits)} if self.dynamic_fits else {}),
             **settings,
             "fitted_with": dict(self.versions),
             "versions": dict(_versions()),
         }
 
-    def save(self, path: storage.PathLike) -> Path:
-        """Save the residuals, the bases and the settings."""
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as tensors and plain values."""
         content = {f.name: getattr(self, f.name) for f in fields(self)}
         plain = {"residuals": self.residuals.to_dict(), "method": self.method.name}
-        return storage.save(path, "Lens", content | plain)
+        return content | plain | {"origin": self.origin and self.origin.to_dict()}
 
     @classmethod
-    def load(cls, path: storage.PathLike) -> Fit:
-        """Open a saved fit."""
-        content = storage.load(path, ["Lens"])[1]
-        residuals = Residuals.from_dict(content.pop("residuals"))
-        method = Method.named(content.pop("method"), layer_norm=residuals.layer_norm)
-        return cls(residuals, method, **content)
+    def from_dict(cls, content: Mapping[str, Any]) -> Fit:
+        """The inverse of `to_dict`."""
+        residuals = Residuals.from_dict(content["residuals"])
+        method = Method.named(content["method"], layer_norm=residuals.layer_norm)
+        origin = cls.from_dict(content["origin"]) if content.get("origin") else None
+        return cls(**{**content, "residuals": residuals, "method": method, "origin": origin})

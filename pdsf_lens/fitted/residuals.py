@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.handle import running, wrap
 from pdsf_lens.prompts import Prompts, PromptSet
 
+# How many prompts are run or looked up again to check that a model fits a lens.
+PROBES = 8
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Residuals:
@@ -35,7 +38,9 @@ class Residuals:
         layers: the block that each row of `states` comes from, in a model of `n_layers`.
         layer_norm: whether the model is blind to a state's mean, so that `"exact"` removes it.
         anchors: the other anchors that were captured, by name.
-        source: the model's name, revision and dtype, and how the prompts were tokenized.
+        source: the model as it was run, and how the prompts were tokenized.
+        top: the first few prompts' states at the last block, by which to recognise the model.
+        copy: whether to copy the tensors, so that changing yours later changes nothing here.
 
     >>> states, directions = torch.randn(3, 40, 64), torch.randn(40, 64)
     >>> residuals = pdsf.Residuals(states, directions=directions, groups=list("abcd") * 10)
@@ -54,9 +59,15 @@ class Residuals:
     prompts: PromptSet | None = None
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
     source: Mapping[str, Any] = field(default_factory=dict)
+    top: Float[Tensor, "probe d_model"] | None = None
+    copy: InitVar[bool] = True
 
-    def __post_init__(self) -> None:
-        states = widened(torch.as_tensor(self.states).detach())
+    def __post_init__(self, copy: bool) -> None:
+        def own(values: Any) -> Tensor:
+            tensor = torch.as_tensor(values).detach()
+            return tensor.clone() if copy else tensor
+
+        states = widened(own(self.states))
         states = states.cpu() if states.is_mps else states  # which has no float64 for the fit
         states = states[None] if states.ndim == 2 else states
         if states.ndim != 3 or not states.numel():
@@ -71,19 +82,25 @@ class Residuals:
         elif self.prompts is not None:
             tidy["groups"] = self.prompts.groups
         if self.tokens is not None:
-            tidy["tokens"] = torch.as_tensor(self.tokens, device=states.device)
+            tidy["tokens"] = own(self.tokens).to(states.device)
         if self.directions is not None:
-            tidy["directions"] = torch.as_tensor(self.directions).detach().to(states)
+            tidy["directions"] = own(self.directions).to(states)
         self._check()
+
+    @property
+    def own_directions(self) -> bool:
+        """Whether `directions` are the user's own, and no captured anchor's."""
+        captured = (d for anchor in self.anchors.values() for d in anchor.directions.values())
+        own = self.directions
+        return own is not None and not any(torch.equal(own, d.to(own)) for d in captured)
 
     def held_anchors(self) -> Mapping[str, Anchor]:
         """The captured anchors by name; or, if `directions` are the user's own, only those."""
-        if (own := self.directions) is None:
+        if self.directions is None or not self.own_directions:
             return self.anchors
-        captured = (d for anchor in self.anchors.values() for d in anchor.directions.values())
-        if any(torch.equal(own, directions.to(own)) for directions in captured):
-            return self.anchors
-        return {"predicted": Anchor(self.tokens, dict.fromkeys(METHODS, unit(own)))}
+        return {
+            "predicted": Anchor(self.tokens, dict.fromkeys(METHODS, unit(self.directions)), True)
+        }
 
     def _check(self) -> None:
         (count, n, d), layers = self.states.shape, list(self.layers)
@@ -115,10 +132,12 @@ class Residuals:
     ) -> Residuals:
         """States from `model`, with the directions of each named set of tokens."""
         anchors = {name: Anchor.of(model, ids) for name, ids in tokens.items()}
-        named = {"model": model.name, "revision": model.revision, "dtype": model.dtype_name}
         labels |= {"n_layers": model.n_layers, "layer_norm": model.layer_norm, "anchors": anchors}
-        directions = anchors["predicted"].directions["exact"]
-        return cls(states, tokens["predicted"], directions, source={**named, **source}, **labels)
+        directions, source = (
+            anchors["predicted"].directions["exact"],
+            {**model.provenance(), **source},
+        )
+        return cls(states, tokens["predicted"], directions, source=source, copy=False, **labels)
 
     @classmethod
     def from_cache(
@@ -173,14 +192,16 @@ class Residuals:
         blocks = blocks_of(layers, self.n_layers, self.layers)
         if len(blocks) == len(self.layers):
             return self
-        rows = [self.layers.index(block) for block in blocks]
-        return replace(self, states=self.states[rows], layers=blocks)
+        rows, top = [self.layers.index(block) for block in blocks], self.top
+        if top is None and self.layers[-1] == self.n_layers - 1 > blocks[-1]:
+            top = self.states[-1, :PROBES].clone()
+        return replace(self, states=self.states[rows], layers=blocks, top=top, copy=False)
 
     def anchored(self, name: str, method: str) -> Residuals:
         """The same states, with `tokens` and `directions` those of another anchor or method."""
         held = self.held_anchors()
         if name == "none":
-            return replace(self, tokens=None, directions=None, anchors=held)
+            return replace(self, tokens=None, directions=None, anchors=held, copy=False)
         if name not in held:
             raise Refusal(
                 f"These residuals hold no {name} anchor. Choose from {[*held, 'none']}, or build "
@@ -189,7 +210,7 @@ class Residuals:
         tokens, directions = held[name].tokens, held[name].directions
         if method not in directions:
             raise processed_error(self.source.get("model", "the model"))
-        return replace(self, tokens=tokens, directions=directions[method], anchors=held)
+        return replace(self, tokens=tokens, directions=directions[method], anchors=held, copy=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as tensors and plain values."""
@@ -202,7 +223,7 @@ class Residuals:
         """The inverse of `to_dict`."""
         anchors = {name: Anchor(**anchor) for name, anchor in content["anchors"].items()}
         prompts = content["prompts"] and PromptSet.from_dict(content["prompts"])
-        return cls(**{**content, "anchors": anchors, "prompts": prompts})
+        return cls(**{**content, "anchors": anchors, "prompts": prompts}, copy=False)
 
     def save(self, path: storage.PathLike) -> Path:
         """Save to one file, atomically.

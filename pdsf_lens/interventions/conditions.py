@@ -13,6 +13,7 @@ from pdsf_lens.edits.rotate import Rotate
 from pdsf_lens.errors import Refusal, warn
 
 BASELINE = "baseline"
+MAX_SEEDS = 10_000
 Edits = Edit | Mapping[str, Edit] | None
 
 
@@ -57,8 +58,10 @@ def named_edits(edits: Edit | Mapping[str, Edit]) -> dict[str, Edit]:
 def seeds_of(seeds: int | Sequence[int]) -> list[int]:
     """A list of seeds; a count means that many from 42 on."""
     listed = range(SEED, SEED + int(seeds)) if isinstance(seeds, Integral) else as_list(seeds)
-    if not listed:
-        raise Refusal(f"seeds is a count from 1, or a list of seeds; got {seeds!r}.")
+    if not 0 < len(listed) <= MAX_SEEDS:
+        raise Refusal(
+            f"seeds is a count from 1 to {MAX_SEEDS:,}, or a list of seeds; got {seeds!r:.60}."
+        )
     return list(dict.fromkeys(map(check_seed, listed)))
 
 

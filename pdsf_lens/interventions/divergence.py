@@ -119,5 +119,7 @@ def divergence(
     order = np.lexsort((frame["prompt"], frame.groupby(keys, sort=False).ngroup()))
     frame, kl = frame.iloc[order].reset_index(drop=True), np.concatenate(kls)[order]
     settings = {"seeds": listed, "max_new_tokens": max_new_tokens, "step_anchor": anchor, **options}
-    provenance = live.fit.provenance(layers=[*map(list, sites)], edits=conditions, **settings)
+    provenance = live.fit.provenance(
+        model.provenance(), layers=[*map(list, sites)], edits=conditions, **settings
+    )
     return Divergence(frame, provenance, list(prompts.texts), torch.from_numpy(kl))

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdsf_lens.decomposition.fit_and_split import AnchoredBases, Parts
-from pdsf_lens.edits.protocol import Step
+from pdsf_lens.edits.protocol import BadResult, Step
 from pdsf_lens.interventions.conditions import Arm
 from pdsf_lens.interventions.editing_call import EditingCall
 from pdsf_lens.live.anchoring import directions_of
-from pdsf_lens.models.adapter import Resid
 from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.engine.passes import Callbacks, Pass
+from pdsf_lens.models.taps import Resid
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class EditHook:
             raise self._non_finite(row, step)
         return pushes
 
-    def _non_finite(self, row: int, step: int) -> ValueError:
+    def _non_finite(self, row: int, step: int) -> BadResult:
         arm, prompt = divmod(row, len(self._batch))
-        return ValueError(
+        return BadResult(
             f"The edit {self._arms[arm].condition!r} gave a non-finite state for prompt "
             f"{self._batch[prompt]} at step {step}. Look for a division by zero or an overflow."
         )
@@ -139,14 +139,9 @@ class EditHook:
         """Write h + (new − state) in the activation's dtype, and return the size of the push."""
         old, visible = edited[where].float(), bases.subspaces.method.visible
         state = visible(old)
-        # The edit gets a copy, so that one which works in place still shows as a change.
-        new = self._functions[index, step.layer](Parts(state.clone(), bases), step)
-        if not isinstance(new, Tensor) or new.shape != state.shape:
-            got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
-            raise ValueError(
-                f"The edit {self._arms[index].condition!r} must return the new state, of shape "
-                f"{list(state.shape)} like parts.state; got {got}."
-            )
-        change = new.to(state) - state
+        try:
+            change = self._functions[index, step.layer](Parts(state, bases), step) - state
+        except BadResult as error:
+            raise BadResult(f"In the condition {self._arms[index].condition!r}, {error}") from None
         edited[where] = (old + change).to(edited.dtype)
         return (visible(change).norm(dim=-1) / state.norm(dim=-1)).detach()

@@ -78,6 +78,6 @@ def effects(
     order = np.lexsort((frame["prompt"], pd.factorize(frame["condition"])[0]))
     return Effects(
         frame.iloc[order].reset_index(drop=True),
-        live.fit.provenance(layers=layers, seed=seed, edits=conditions),
+        live.fit.provenance(model.provenance(), layers=layers, seed=seed, edits=conditions),
         recovery.sort_values(["layer", "prompt"], kind="stable", ignore_index=True),
     )

@@ -19,9 +19,10 @@ def hooks_for(
     """Hooks that apply one edit to these prompts, anchored on a clean pass made now."""
     if edit is None or isinstance(edit, dict):
         raise TypeError("Hooks apply one edit. To compare several, use lens.generate.")
-    layers, model = live.fit.blocks(layer), live.model()
-    arms, call = arms_of(edit, [], [seed]), EditingCall(live, model, prompts, layers)
-    anchors = live.observe(prompts, layers[:1])[1]
+    layers, arms = live.fit.blocks(layer), arms_of(edit, [], [seed])
+    with live.running() as model:
+        call = EditingCall(live, model, prompts, layers)
+        anchors = live.observe_in(model, prompts, layers[:1])[1]
 
     def begin() -> Any:
         return EditHook(call, arms, layers, np.arange(len(prompts)), anchors).callbacks

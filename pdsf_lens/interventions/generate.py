@@ -58,7 +58,9 @@ def generate(
     tokens = [[ids[a, p, kept[a, p]].tolist() for p in range(len(prompts))] for a in range(copies)]
     settings = {"layers": layers, "seed": seed, "max_new_tokens": steps, "temperature": temperature}
     edited = described(arms) if arms else {}
-    provenance = live.fit.provenance(**settings, step_anchor=anchor, edits=edited)
+    provenance = live.fit.provenance(
+        model.provenance(), **settings, step_anchor=anchor, edits=edited
+    )
     return _result(model, prompts, arms, layers, tokens, pushes, provenance)
 
 

@@ -90,7 +90,9 @@ def track(
         parts = split(states, call.bases[block], rearrange(anchors, "p d -> p 1 d"), seed)
         recorded = {bin: parts[bin] for bin in bins}
     edited = arms[0].condition if arms else None
-    provenance = live.fit.provenance(layers=[block], seed=seed, max_new_tokens=steps, edit=edited)
+    provenance = live.fit.provenance(
+        model.provenance(), layers=[block], seed=seed, max_new_tokens=steps, edit=edited
+    )
     return _result(parts.state, recorded, unfinished, provenance)
 
 

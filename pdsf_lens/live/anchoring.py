@@ -13,12 +13,15 @@ from pdsf_lens.decomposition.vectors import unit
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.anchors import standard_tokens
 from pdsf_lens.fitted.fit import Fit
+from pdsf_lens.fitted.residuals import PROBES
 from pdsf_lens.models.adapter import Model, tolerance_of
-from pdsf_lens.models.handle import wrap
-from pdsf_lens.models.tokenizing import token_ids
+from pdsf_lens.models.tokenizing import Encoding, token_ids
 
-# How many prompts are run or looked up again to check that a model fits a lens.
-PROBES = 8
+
+def encoding_of(fit: Fit, model: Model) -> Encoding:
+    """How the fit's prompts became tokens."""
+    source = fit.residuals.source
+    return Encoding.choose(model, source.get("chat", False), source.get("prepend_bos"))
 
 
 def tolerance(fit: Fit, model: Model) -> float:
@@ -29,8 +32,11 @@ def tolerance(fit: Fit, model: Model) -> float:
 
 def _anchored_on_tokens(fit: Fit, model: Model) -> bool:
     """Whether the fitted anchors are their tokens' directions, as new prompts' will be."""
+    held = fit.residuals
+    if fit.anchor == "none" or ("model" in held.source and not held.anchors[fit.anchor].own):
+        return True
     if (tokens := fit.residuals.tokens) is None:
-        return fit.anchor == "none"
+        return False
     gaps = directions_of(fit, model, tokens[:PROBES]).to(fit.directions) - fit.directions[:PROBES]
     return bool(gaps.norm(dim=-1).max() <= tolerance(fit, model))
 
@@ -40,22 +46,32 @@ def directions_of(fit: Fit, model: Model, tokens: Int[Tensor, "*b"]) -> Float[Te
     return model.head.directions(tokens, raw=fit.method.raw_rows) * (fit.anchor != "none")
 
 
-def anchors_of(
-    fit: Fit, model: Model, final: Float[Tensor, "prompt d_model"], texts: Sequence[str]
-) -> Float[Tensor, "prompt d_model"]:
-    """The directions of any prompts' anchors."""
+def check_token_anchors(fit: Fit, model: Model) -> None:
+    """Refuse a fit whose anchors no model can give to other prompts."""
     if not _anchored_on_tokens(fit, model):
         raise Refusal(
             "This lens is anchored on directions of your own, so the model cannot supply anchors "
             "for it. Use lens.split(tensor, layer, directions), or give Residuals tokens= alone."
         )
-    if fit.anchor != "given":
-        named = standard_tokens(model, final, texts)
-        return directions_of(fit, model, named.get(fit.anchor, named["predicted"]))
+
+
+def anchors_of(
+    fit: Fit, model: Model, final: Float[Tensor, "prompt d_model"], texts: Sequence[str]
+) -> Float[Tensor, "prompt d_model"]:
+    """The directions of any prompts' anchors."""
+    check_token_anchors(fit, model)
+    if fit.anchor == "given":
+        return directions_of(fit, model, tokens_given_for(fit, texts))
+    named = standard_tokens(model, final, texts)
+    return directions_of(fit, model, named.get(fit.anchor, named["predicted"]))
+
+
+def tokens_given_for(fit: Fit, texts: Sequence[str]) -> Int[Tensor, "prompt"]:
+    """The tokens that the user anchored these texts on."""
     given, fitted = fit.residuals.tokens, fit.residuals.prompts
     assert given is not None
     if len(given.unique()) == 1:
-        return directions_of(fit, model, given[:1].expand(len(texts)))
+        return given[:1].repeat(len(texts))
     known: dict[str, set[int]] = {}
     for text, token in zip(fitted.texts if fitted else (), given.tolist(), strict=False):
         known.setdefault(text, set()).add(token)
@@ -64,10 +80,12 @@ def anchors_of(
             f"This lens is anchored on tokens given per prompt, and has no single one for "
             f"{unclear[0]!r}. Use the fitted prompts, or lens.split(tensor, layer, tokens)."
         )
-    return directions_of(fit, model, torch.tensor([min(known[text]) for text in texts]))
+    return given.new_tensor([min(known[text]) for text in texts])
 
 
-def anchors_for(fit: Fit, module: Any, shape: torch.Size, tokens: Any) -> Float[Tensor, "... d"]:
+def anchors_for(
+    fit: Fit, model: Model | None, shape: torch.Size, tokens: Any
+) -> Float[Tensor, "... d"]:
     """An anchor for each vector of a tensor. `tokens` covers its leading axes, from the first."""
     d_model = fit.directions.shape[-1]
     if shape[-1:] != (d_model,):
@@ -78,16 +96,22 @@ def anchors_for(fit: Fit, module: Any, shape: torch.Size, tokens: Any) -> Float[
         raise Refusal("Say which tokens the tensor is anchored on.")
     elif torch.is_tensor(tokens) and tokens.is_floating_point() and tokens.shape[-1:] == shape[-1:]:
         anchors = unit(fit.method.visible(tokens))
-    elif module is None:
+    elif model is None:
         anchors = _stored_directions(fit, tokens)
     else:
-        model = wrap(module)
         anchors = directions_of(fit, model, token_ids(model, tokens))
     given, wanted = anchors.shape[:-1] if anchors.numel() > d_model else (), shape[:-1]
     if len(given) > len(wanted) or any(g not in (1, wanted[i]) for i, g in enumerate(given)):
         raise Refusal(
             f"tokens has shape {list(given)}, which is not how {list(wanted)} begins. Give one "
             "token, one per row, or one per row and position."
+        )
+    places = range(len(wanted) - len(given) + 1)
+    if len(given) and sum(wanted[i : i + len(given)] == given for i in places) > 1:
+        raise Refusal(
+            f"tokens has shape {list(given)}, which fits more than one place in {list(wanted)}. "
+            "Give it an axis of length 1 wherever it does not vary, as in tokens[:, None] or "
+            "tokens[None]."
         )
     return anchors.reshape(*given, *[1] * (len(wanted) - len(given)), d_model).expand(shape)
 

@@ -1,8 +1,11 @@
 """A fit with its model, which supplies new prompts' states and anchors, and F-dynamic."""
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,9 +20,10 @@ from pdsf_lens.decomposition.dynamic import dynamic_basis
 from pdsf_lens.decomposition.fit_and_split import Anchors, States, split
 from pdsf_lens.decomposition.pca import stack_padded
 from pdsf_lens.decomposition.subspaces import Subspaces
-from pdsf_lens.errors import Refusal
+from pdsf_lens.errors import Refusal, warn
 from pdsf_lens.fitted.fit import Fit
-from pdsf_lens.live.anchoring import anchors_of
+from pdsf_lens.live.anchoring import anchors_of, encoding_of
+from pdsf_lens.live.recognition import ASSUMED, CARRY_OVER, OTHER, recognised
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture
 from pdsf_lens.models.engine.batching import Indices, row_limit
@@ -27,7 +31,8 @@ from pdsf_lens.models.engine.decode import decode
 from pdsf_lens.models.engine.passes import Recorder
 from pdsf_lens.models.engine.streams import Batch, BatchReader
 from pdsf_lens.models.handle import running, wrap
-from pdsf_lens.models.tokenizing import Encoding, Ids
+from pdsf_lens.models.tokenizing import Ids
+from pdsf_lens.models.weights import Fingerprint, changed
 from pdsf_lens.prompts import Prompts, PromptSet
 
 # The paper's length of generation, and enough prompts for 16,000 steps against a rank of 64.
@@ -38,13 +43,31 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class FittedModel:
-    """What a lens holds. Fitting F-dynamic puts a new `fit` in the place of the old."""
+    """What a lens holds. Fitting F-dynamic puts a new `fit` in the place of the old.
+
+    `weights` and `processed` are those of the model when the fit was made or recognised it.
+    """
 
     fit: Fit
     module: Any = None
+    weights: Fingerprint = field(default_factory=dict)
+    processed: bool = False
 
-    def model(self) -> Model:
-        """The model's adapter, to read its tokenizer and its head."""
+    @classmethod
+    def of(cls, fit: Fit, model: Model) -> FittedModel:
+        """A fit with the model that it has just come from."""
+        return cls(fit, model.given, model.weights, model.processed)
+
+    @classmethod
+    def joined(cls, fit: Fit, module: Any) -> FittedModel:
+        """A fit from elsewhere, with `module` if there is one. Another model is refused."""
+        if module is None:
+            return cls(fit)
+        with running(wrap(module)) as model:
+            return cls.of(recognised(fit, model), model)
+
+    def wrapped(self) -> Model:
+        """The model's adapter, whatever its weights."""
         if self.module is None:
             raise Refusal(
                 "This lens has no model, and this call runs one. Use Lens.load(path, model) or "
@@ -52,24 +75,52 @@ class FittedModel:
             )
         return wrap(self.module)
 
+    def model(self) -> Model:
+        """The model as it is now, unless it has other weights than the bases were fitted on."""
+        model = self.wrapped()
+        if model.processed != self.processed:  # which changes weights, but not what they compute
+            vars(self).update(vars(self.joined(self.fit, self.module)))
+        if model.n_layers != (depth := self.fit.residuals.n_layers):
+            raise Refusal(f"{model.name} now has {model.n_layers} blocks, not {depth}. Fit anew.")
+        if names := changed(self.weights, model.weights, model.spliced):
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            raise Refusal(
+                f"The weights of {model.name} have changed since this lens was fitted "
+                f"({names[0]}{more}), so its bases may no longer be the model's. Fit a new lens. "
+                f"{CARRY_OVER}."
+            )
+        return model
+
     def running(self) -> AbstractContextManager[Model]:
-        """The model, ready for passes."""
-        return running(self.model())
+        """The model, ready for passes whose `resid_post` the bases are to split."""
+        model, site = self.model(), self.fit.residuals.source.get("site")
+        if site == OTHER:
+            raise Refusal(
+                f"The states of this lens are not the resid_post of {model.name}, which this call "
+                "reads and edits. Capture that, or use lens.split in a hook at your own site."
+            )
+        if site == ASSUMED:
+            warn("Nothing shows that the lens's states are resid_post. Give Residuals prompts=.")
+        return running(model)
 
     def encode(self, model: Model, prompts: PromptSet, steps: int = 1) -> list[Ids]:
         """Tokenize as the fit did, leaving room for `steps` new tokens."""
-        source, steps = self.fit.residuals.source, whole_number("max_new_tokens", steps)
-        encoding = Encoding.choose(model, source.get("chat", False), source.get("prepend_bos"))
-        return encoding.encode(model, prompts, new_tokens=steps)
+        steps = whole_number("max_new_tokens", steps)
+        return encoding_of(self.fit, model).encode(model, prompts, new_tokens=steps)
 
     def observe(self, prompts: Prompts | None, blocks: Sequence[int]) -> tuple[States, Anchors]:
         """Clean states and anchors: of the fitted prompts if `prompts` is None."""
         if prompts is None:
             return self.fit.residuals.states[self.fit.rows(blocks)], self.fit.directions
-        prompts = PromptSet.of(prompts)
         with self.running() as model:
-            states, final = capture(model, self.encode(model, prompts), blocks)
-            return states, anchors_of(self.fit, model, final, prompts.texts)
+            return self.observe_in(model, PromptSet.of(prompts), blocks)
+
+    def observe_in(
+        self, model: Model, prompts: PromptSet, blocks: Sequence[int]
+    ) -> tuple[States, Anchors]:
+        """The same, in a model that is running."""
+        states, final = capture(model, self.encode(model, prompts), blocks)
+        return states, anchors_of(self.fit, model, final, prompts.texts)
 
     def each_batch(
         self,
@@ -91,37 +142,60 @@ class FittedModel:
         return reader.each(anchored, lambda n: row_limit(model, n + steps) // copies, title)
 
     def subspaces(self, blocks: Sequence[int]) -> Subspaces:
-        """These blocks' bases. Asking for F-dynamic fits it where it is missing."""
+        """These blocks' bases, which can fit F-dynamic but keep no model alive to do so."""
+        owner, rest = weakref.ref(self), replace(self, module=None)
+        module = None if self.module is None else weakref.ref(self.module)
 
         @cache
         def dynamic() -> Float[Tensor, "layer d_model rank"]:
-            if missing := [block for block in blocks if block not in self.fit.dynamic]:
-                self.fit_dynamic(missing, None, None)
-            return stack_padded([self.fit.dynamic[block][None] for block in blocks])
+            found = (owner() or replace(rest, module=module and module()))._dynamic(blocks)
+            return stack_padded([found[block][None].to(rest.fit.directions) for block in blocks])
 
         return replace(self.fit.subspaces(blocks), dynamic=dynamic)
 
-    def fit_dynamic(self, blocks: Sequence[int], given: Prompts | None, steps: int | None) -> None:
-        """Fit F-dynamic at these blocks on clean generation, by default from the fitted prompts."""
-        with self.running() as model:
-            prompts = self._some_fitted_prompts() if given is None else PromptSet.of(given)
-            if steps is None:
-                room = model.cfg.n_ctx - max(map(len, self.encode(model, prompts))) + 1
-                steps = min(DYNAMIC_STEPS, room) if model.cfg.n_ctx > 0 else DYNAMIC_STEPS
+    def _dynamic(self, blocks: Sequence[int]) -> Mapping[int, Tensor]:
+        """F-dynamic, fitted where it is missing on the model as the other bases were.
 
-            def record(batch: Batch, anchors: Anchors) -> tuple[Tensor, ...]:
-                recorder = Recorder(model, blocks, len(batch), steps)
-                decoded = decode(batch, 1, steps, recorder.after({}))
-                return anchors, decoded.live(), *recorder.states.values()
+        Hooks added since the fit are left out. If the model differs in any other way, the
+        bases serve this call alone.
+        """
+        if not (missing := [block for block in blocks if block not in self.fit.dynamic]):
+            return self.fit.dynamic
+        fitted = [self.fit.residuals.source.get(key) or None for key in ("hooks", "spliced")]
+        with self.running() as now, running(now if any(fitted) else now.unhooked()) as model:
+            fit = self.with_dynamic(model, missing, None, None)
+        if fitted == [model.hooks or None, model.spliced or None]:
+            self.fit = fit
+        return fit.dynamic
 
-            batches = self.each_batch(model, prompts, record, "Fitting F-dynamic", steps=steps)
-            anchors, live, *states = in_prompt_order(batches)
+    def with_dynamic(
+        self, model: Model, blocks: Sequence[int], given: Prompts | None, steps: int | None
+    ) -> Fit:
+        """The fit with F-dynamic from clean generation, by default of the fitted prompts."""
+        prompts = self._some_fitted_prompts() if given is None else PromptSet.of(given)
+        if steps is None:  # as many as most prompts have room for; the others are left out
+            room = np.array([model.room(len(ids)) for ids in self.encode(model, prompts)])
+            steps = min(DYNAMIC_STEPS, int(np.median(room)))
+            prompts = prompts[room >= steps]
+
+        def record(batch: Batch, anchors: Anchors) -> tuple[Tensor, ...]:
+            recorder = Recorder(model, blocks, len(batch), steps)
+            decoded = decode(batch, 1, steps, recorder.after({}))
+            return anchors, decoded.live(), *recorder.states.values()
+
+        batches = self.each_batch(model, prompts, record, "Fitting F-dynamic", steps=steps)
+        anchors, live, *states = in_prompt_order(batches)
         bases, anchors = dict(self.fit.dynamic), rearrange(anchors, "prompt d -> prompt 1 d")
         for block, recorded in zip(blocks, states, strict=True):
             fitted = self.fit.subspaces([block]).at(0)
             bases[block] = dynamic_basis(split(recorded, fitted, anchors).F, live, fitted)
-        how = {block: {"prompts": len(prompts), "max_new_tokens": steps} for block in blocks}
-        self.fit = replace(self.fit, dynamic=bases, dynamic_fits={**self.fit.dynamic_fits, **how})
+        now, source = model.provenance(), self.fit.residuals.source
+        how = {
+            key: now[key] for key in ("dtype", "hooks", "spliced") if now[key] != source.get(key)
+        }
+        how |= {"prompts": len(prompts), "max_new_tokens": steps}
+        fits = {**self.fit.dynamic_fits, **dict.fromkeys(blocks, how)}
+        return replace(self.fit, dynamic=bases, dynamic_fits=fits)
 
     def _some_fitted_prompts(self) -> PromptSet:
         if (fitted := self.fit.residuals.prompts) is None:

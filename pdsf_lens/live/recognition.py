@@ -1,60 +1,101 @@
-"""Checking that a model is the one that a fit came from."""
+"""Checking that a model is the one that a fit came from, by what it computes."""
+
+from dataclasses import replace
 
 import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
 
 from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.anchors import check_rows
-from pdsf_lens.live.anchoring import PROBES, tolerance
-from pdsf_lens.live.fitted_model import FittedModel
+from pdsf_lens.fitted.fit import Fit
+from pdsf_lens.fitted.residuals import PROBES
+from pdsf_lens.live.anchoring import encoding_of, tolerance
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture, rank_tokens
+from pdsf_lens.models.tokenizing import Encoding
+
+CARRY_OVER = "To use these bases on it on purpose, call lens.on(prompts, model=model)"
+CONFIRMED, ASSUMED, OTHER = "resid_post", "assumed to be resid_post", "not resid_post"
+# A prediction may lie this many standard deviations below the best logit, from rounding.
+NEAR_TIE = 0.1
 
 
-def check_model(live: FittedModel) -> FittedModel:
-    """Refuse a model that does not give the residuals' anchors and states again."""
-    if live.module is None:
-        return live
-    residuals = live.fit.residuals
-    with live.running() as model:
-        check_rows(live.fit.method, model)
-        if (difference := _difference(live, model)) is not None:
-            dtype = residuals.source.get("dtype")
-            same = "" if dtype in (None, model.dtype_name) else f", in {dtype}"
-            same += "" if model.shortcuts.share_passes else ", with the same hooks"
-            raise Refusal(
-                f"This lens was fitted on {residuals.source.get('model', 'other activations')}, "
-                f"and {model.name} is another model: {difference}. Pass the model that it was "
-                f"fitted on{same}, or fit a new lens."
-            )
-    return live
+def recognised(fit: Fit, model: Model) -> Fit:
+    """The fit, if the model gives its anchors and states again. The model must be running.
+
+    The user's own tensors may come from any site, which their `source` then notes.
+    """
+    check_rows(fit.method, model)
+    source = fit.residuals.source
+    if (difference := _difference(fit, model)) is not None:
+        now = model.provenance()
+        settings = [key for key in ("dtype", "quantization", "hooks", "spliced") if key in source]
+        other = [f"{key}={source[key]!r}" for key in settings if source[key] != now[key]]
+        raise Refusal(
+            f"This lens was fitted on {source.get('model', 'other activations')}"
+            f"{' with ' * bool(other)}{', '.join(other)}, and {model.name} is another model: "
+            f"{difference}. Pass the model that it was fitted on, or fit a new lens. {CARRY_OVER}."
+        )
+    if "model" in source:
+        return fit
+    noted = {**source, **_site(fit, model)}
+    return replace(fit, residuals=replace(fit.residuals, source=noted, copy=False))
 
 
-def _difference(live: FittedModel, model: Model) -> str | None:
-    fit, residuals, source = live.fit, live.fit.residuals, live.fit.residuals.source
+def _moved(model: Model, new: Float[Tensor, "layer n d"], old: Tensor) -> float:
+    """How far the states of the most changed layer have moved, relative to their norm."""
+    seen = Method.named("exact", layer_norm=model.layer_norm).visible
+    new, old = seen(new.cpu()), seen(old[:, :PROBES].cpu())
+    return float(((new - old).norm(dim=-1) / old.norm(dim=-1)).mean(dim=-1).max())
+
+
+def _difference(fit: Fit, model: Model) -> str | None:
+    residuals, allowed = fit.residuals, tolerance(fit, model)
     fitted = residuals.n_layers, residuals.states.shape[-1]
-    deep_enough = model.n_layers == fitted[0] if "model" in source else model.n_layers >= fitted[0]
-    if not deep_enough or model.d_model != fitted[1]:
+    if (model.n_layers, model.d_model) != fitted:
         return f"its layers and width are {model.n_layers, model.d_model}, not {fitted}"
-    if "model" not in source:  # the user's own tensors, of which no more is known
+    anchor = residuals.anchors.get("predicted")
+    if anchor is None or anchor.tokens is None or anchor.own:
         return None
-    allowed, anchor = tolerance(fit, model), residuals.anchors["predicted"]
-    assert anchor.tokens is not None
+    tokens = anchor.tokens[:PROBES].cpu()
     if anchor.tokens.max() >= model.cfg.d_vocab:
         return "its vocabulary is smaller"
-    directions = model.head.directions(anchor.tokens[:PROBES], raw=False).cpu()
+    directions = model.head.directions(tokens, raw=False).cpu()
     if F.pairwise_distance(directions, anchor.directions["exact"][:PROBES].cpu()).max() > allowed:
         return "its unembedding differs"
-    if residuals.prompts is None or "prepend_bos" not in source:
+    if residuals.prompts is None or not {"model", "prepend_bos"} <= residuals.source.keys():
         return None
-    if source.get("chat") and not model.tokenizer.chat_template:
+    if residuals.source.get("chat") and not model.tokenizer.chat_template:
         return "it has no chat template"
-    states, final = capture(model, live.encode(model, residuals.prompts[:PROBES]), fit.layers)
-    seen = Method.named("exact", layer_norm=model.layer_norm).visible
-    new, old = seen(states.cpu()), seen(residuals.states[:, :PROBES].cpu())
-    moved = ((new - old).norm(dim=-1) / old.norm(dim=-1)).mean(dim=-1).max()
+    ids = encoding_of(fit, model).encode(model, residuals.prompts[:PROBES])
+    states, final = capture(model, ids, fit.layers)
+    moved = _moved(model, states, residuals.states)
+    if residuals.top is not None:
+        moved = max(moved, _moved(model, final[None], residuals.top[None]))
     if moved > allowed:
         return f"its activations differ by {moved:.1%}"
-    # Only the predictions show blocks above the fitted ones. Near-ties may swap the top two.
-    kept = (rank_tokens(model, final)[:2].cpu() == anchor.tokens[:PROBES].cpu()).any(dim=0)
+    kept = (rank_tokens(model, final)[:2].cpu() == tokens).any(dim=0)  # near-ties swap the top two
     return "its predictions differ" if kept.float().mean() < 0.5 else None
+
+
+def _site(fit: Fit, model: Model) -> dict[str, object]:
+    """Whether the user's states are the model's `resid_post`, and any encoding that shows so."""
+    residuals, predicted = fit.residuals, fit.residuals.held_anchors().get("predicted")
+    if residuals.prompts is not None:
+        for encoding in Encoding.possible(model, residuals.prompts):
+            if all(
+                residuals.source.get(key, value) == value for key, value in vars(encoding).items()
+            ):
+                ids = encoding.encode(model, residuals.prompts[:PROBES])
+                moved = _moved(model, capture(model, ids, fit.layers)[0], residuals.states)
+                if moved <= tolerance(fit, model):
+                    return {"site": CONFIRMED, **vars(encoding)}
+        return {"site": OTHER}
+    if fit.layers[-1] < model.n_layers - 1 or predicted is None or predicted.tokens is None:
+        return {"site": ASSUMED}
+    some = slice(16 * PROBES)  # the last block's output must give the predictions
+    logits, tokens = model.logits(residuals.states[-1, some]), predicted.tokens[some, None]
+    behind = logits.amax(dim=-1) - logits.gather(-1, tokens.to(logits.device))[:, 0]
+    return {"site": OTHER if (behind > NEAR_TIE * logits.std(dim=-1)).any() else CONFIRMED}

@@ -38,7 +38,8 @@ class Cloud:
     """States with their anchors and labels. Controls change some of them, and fit again.
 
     `fixed` holds the ranks that the user chose. A cloud that is made from a `whole` one, by leaving
-    out prompts or anchors, is cut at the ranks of the whole.
+    out prompts or anchors, is cut at the ranks of the whole. If the bases were carried over from an
+    `origin`, its axes serve in place of the cloud's own, and nothing is fitted again.
     """
 
     blocks: Sequence[int]
@@ -49,6 +50,7 @@ class Cloud:
     groups: Int[Tensor, "prompt"] | None
     tokens: Int[Tensor, "prompt"] | None
     factors: Mapping[str, Int[Tensor, "prompt"]]
+    origin: Cloud | None = None
     whole: Cloud | None = None
 
     @classmethod
@@ -60,7 +62,8 @@ class Cloud:
             groups = torch.tensor(pd.factorize(pd.Series(held.groups))[0], device=device)
         levels = held.prompts.factors if held.prompts else {}
         factors = {name: torch.tensor(values, device=device) for name, values in levels.items()}
-        labels = groups, held.tokens, factors
+        origin = None if fit.origin is None else cls.of(fit.origin, blocks)
+        labels = groups, held.tokens, factors, origin
         return cls(blocks, fit.states(blocks), fit.directions, fit.method, fit.ranks, *labels)
 
     def __len__(self) -> int:
@@ -74,11 +77,13 @@ class Cloud:
     @lazy
     def axes(self) -> Axes:
         """The principal axes of X."""
-        return Axes.of(self.rest)
+        return self.origin.axes.over(self.rest) if self.origin else Axes.of(self.rest)
 
     @lazy
     def ranks(self) -> dict[str, Int[Tensor, "layer"]]:
         """The ranks of D, S and F-topK."""
+        if self.origin:
+            return {bin: rank.to(self.states.device) for bin, rank in self.origin.ranks.items()}
         return pdsf.choose_ranks(self.axes, self.whole.ranks if self.whole else self.fixed)
 
     @lazy
@@ -99,7 +104,8 @@ class Cloud:
     @lazy
     def unanchored(self) -> Cloud:
         """The same states cut to the same ranks by plain PCA, with no anchor removed."""
-        return replace(self, anchors=torch.zeros_like(self.anchors), whole=self)
+        origin = self.origin.unanchored if self.origin else None
+        return replace(self, anchors=torch.zeros_like(self.anchors), origin=origin, whole=self)
 
     @lazy
     def plain_axes(self) -> Axes:

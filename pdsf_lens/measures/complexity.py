@@ -44,7 +44,7 @@ class Complexity(Definition):
 
     def controls(self, cloud: Cloud, draws: Draws) -> Curves:
         with_p = {"P": cloud.pooled_rank, **_ranks(cloud)}
-        plain, own = cloud.plain_axes, _coordinates(cloud)
+        plain, own = cloud.unanchored.axes, _coordinates(cloud)
         yield from points("shifted PCA", _foldings(_cut(plain, with_p)))
         yield from points("no anchor", _foldings(_cut(plain, _ranks(cloud))))
         least = torch.minimum(cloud.ranks["D"], cloud.ranks["S"])

@@ -9,6 +9,7 @@ from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.measures.cloud import Cloud
 from pdsf_lens.measures.definition import Definition
 from pdsf_lens.measures.estimates import Curves, Draws, Table, points
+from pdsf_lens.models.handle import running
 
 
 class Contributions(Definition):
@@ -27,7 +28,8 @@ class Contributions(Definition):
 
     def __init__(self, live: FittedModel, layers: Layers) -> None:
         super().__init__(live, layers)
-        self.head, held = live.model().head, self.fit.residuals.held_anchors()
+        with running(live.model()) as model:  # which finds the scale of its logits
+            self.head, held = model.head, self.fit.residuals.held_anchors()
         targets = {
             name: self.head.gradients(anchor.tokens).to(self.fit.directions)
             for name in ("predicted", "runner-up")

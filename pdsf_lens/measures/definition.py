@@ -10,7 +10,9 @@ import torch
 from pdsf_lens.arguments import SEED, Layers
 from pdsf_lens.decomposition.draws import generator
 from pdsf_lens.decomposition.pca import rank_of
+from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.chunks import over_chunks
+from pdsf_lens.fitted.fit import MIN_PROMPTS
 from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.measures import estimates
 from pdsf_lens.measures.cloud import Cloud
@@ -57,9 +59,11 @@ class Definition(Caption):
         """The measure at every block, a few at a time."""
         fit, drawn = self.fit, Draws(seed, draws) if controls else None
         n, sample, note, frames = len(fit.directions), None, "", []
+        if n < MIN_PROMPTS:
+            raise Refusal(f"A measure needs at least {MIN_PROMPTS} prompts; got {n}.")
         if self.pairwise and n > MAX_PAIRWISE:
             sample = np.sort(generator(seed, "sample").permutation(n)[:MAX_PAIRWISE])
-            note = f"Refitted and measured on a random {MAX_PAIRWISE:,} of the {n:,} prompts."
+            note = f"Measured on a random {MAX_PAIRWISE:,} of the {n:,} prompts."
 
         def measured(chunk: Sequence[int]) -> pd.DataFrame:
             cloud = Cloud.of(fit, chunk)

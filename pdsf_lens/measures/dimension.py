@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.arguments import Layers
@@ -17,6 +17,7 @@ from pdsf_lens.measures.definition import Definition
 from pdsf_lens.measures.estimates import Curves, Draws, Table, band, points
 
 RATIO = "participation ratio"
+Rows = Float[Tensor, "layer prompt d"]
 
 
 class Dimension(Definition):
@@ -40,19 +41,17 @@ class Dimension(Definition):
 
     def formula(self, cloud: Cloud) -> Table:
         table: dict[tuple[str, str], Tensor] = {}
-        for bin, start in _starts(cloud).items():
-            tail = after(cloud.axes.variances, start)
+        for bin, tail in _tails(cloud).items():
             table |= {(bin, name): value for name, value in _estimators(tail).items()}
-            inside = tail - after(tail, start + cloud.ranks[bin]) if bin in cloud.ranks else tail
-            table[bin, f"{RATIO} inside the bin"] = pca.participation_ratio(inside)
+            table[bin, f"{RATIO} inside the bin"] = pca.participation_ratio(
+                _inside(cloud, bin, tail)
+            )
         return table
 
     def controls(self, cloud: Cloud, draws: Draws) -> Curves:
-        yield from band("null", (_tail_ratios(cloud, v) for v in uncorrelated(cloud, draws)))
-        yield from points("no anchor", _tail_ratios(cloud, cloud.unanchored.axes.variances))
-        cuts = cloud.cut(x := cloud.axes.rows)
-        y = cuts["F"] + cuts["S"] @ cloud.bases["S"].mT
-        for bin, rows in {"D": x, "S": y, "F": cuts["F"]}.items():
+        yield from band("null", (_ratios(cloud, rows) for rows in uncorrelated(cloud, draws)))
+        yield from points("no anchor", _ratios(cloud.unanchored))
+        for bin, rows in _left(cloud, cloud.axes.rows).items():
             yield from points("corrected", {(bin, RATIO): corrected_ratio(rows)})
             if cloud.groups is not None:
                 means = group_means(rows, cloud.groups)
@@ -63,10 +62,28 @@ class Dimension(Definition):
                     yield from points(variant, {(bin, RATIO): ratio})
 
 
-def _starts(cloud: Cloud) -> dict[str, Int[Tensor, "layer"]]:
-    """The index of the principal axis at which D, S and F begin."""
-    d, s = cloud.ranks["D"], cloud.ranks["S"]
-    return {"D": torch.zeros_like(d), "S": d, "F": d + s}
+def _left(cloud: Cloud, x: Rows) -> dict[str, Rows]:
+    """X, Y and Z."""
+    cuts = cloud.cut(x)
+    return {"D": x, "S": cuts["F"] + cuts["S"] @ cloud.bases["S"].mT, "F": cuts["F"]}
+
+
+def _tails(cloud: Cloud, x: Rows | None = None) -> dict[str, Float[Tensor, "layer k"]]:
+    """The variances of X, Y and Z. With bases cut from X itself, they are tails of its spectrum."""
+    if cloud.origin:
+        left = _left(cloud, cloud.axes.rows if x is None else x)
+        return {bin: pca.spectrum(rows) for bin, rows in left.items()}
+    variances, d = cloud.axes.variances if x is None else pca.spectrum(x), cloud.ranks["D"]
+    return {"D": variances, "S": after(variances, d), "F": after(variances, d + cloud.ranks["S"])}
+
+
+def _inside(cloud: Cloud, bin: str, tail: Float[Tensor, "layer k"]) -> Float[Tensor, "layer j"]:
+    """The variances within a bin."""
+    if bin == "F":
+        return tail
+    if cloud.origin:
+        return pca.spectrum(cloud.axes.rows @ cloud.bases[bin])
+    return tail - after(tail, cloud.ranks["D"] + cloud.ranks["S"] * (bin == "S"))
 
 
 def _estimators(variances: Float[Tensor, "layer k"]) -> dict[str, Float[Tensor, "layer"]]:
@@ -81,9 +98,8 @@ def _estimators(variances: Float[Tensor, "layer k"]) -> dict[str, Float[Tensor, 
     }
 
 
-def _tail_ratios(cloud: Cloud, variances: Float[Tensor, "layer k"]) -> Table:
-    tails = {bin: after(variances, start) for bin, start in _starts(cloud).items()}
-    return {(bin, RATIO): pca.participation_ratio(tail) for bin, tail in tails.items()}
+def _ratios(cloud: Cloud, x: Rows | None = None) -> Table:
+    return {(bin, RATIO): pca.participation_ratio(tail) for bin, tail in _tails(cloud, x).items()}
 
 
 def corrected_ratio(rows: Float[Tensor, "layer prompt d"]) -> Float[Tensor, "layer"]:
@@ -100,8 +116,8 @@ def corrected_ratio(rows: Float[Tensor, "layer prompt d"]) -> Float[Tensor, "lay
     return torch.where((below > 0) & (n >= 4), above / below, torch.nan)
 
 
-def uncorrelated(cloud: Cloud, draws: Draws) -> Iterator[Float[Tensor, "layer k"]]:
-    """Spectra of X with random signs: every entry keeps its size, and correlations are lost."""
+def uncorrelated(cloud: Cloud, draws: Draws) -> Iterator[Rows]:
+    """X with random signs: every entry keeps its size, and correlations are lost."""
     rows = cloud.axes.rows
     for rng in draws.streams("signs"):
-        yield pca.spectrum(rows * signs(rng, *rows.shape[1:]).to(rows))
+        yield rows * signs(rng, *rows.shape[1:]).to(rows)

@@ -39,7 +39,8 @@ class DiscriminationSpectrum(Definition):
 
 
 def _by_window(cloud: Cloud, rests: Iterable[Float[Tensor, "layer prompt d"]]) -> Iterator[Table]:
-    groups, directions = groups_of(cloud), cloud.axes.directions(min(SHOWN_AXES, len(cloud) - 1))
+    groups, count = groups_of(cloud), min(SHOWN_AXES, len(cloud.origin or cloud) - 1)
+    directions = cloud.axes.directions(count)
     starts = range(0, max(1, directions.shape[-1] - WINDOW + 1), WINDOW)
     for scores in (rest @ directions for rest in rests):
         yield effects({("X", k): scores[..., k : k + WINDOW] for k in starts}, groups)

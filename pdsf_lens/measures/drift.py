@@ -26,6 +26,7 @@ class Drift(Definition):
 
     def __init__(self, live: FittedModel, layers: Layers) -> None:
         super().__init__(live, layers)
+        self.fit = self.fit.origin or self.fit  # drift belongs to the bases, and not to the states
         self.blocks = [block for block in self.blocks if block - 1 in self.fit.layers]
         if not self.blocks:
             raise Refusal('Drift compares a layer with the one below, so fit with layers="all".')

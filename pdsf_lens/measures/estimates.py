@@ -20,6 +20,7 @@ from pdsf_lens.measures.cloud import Cloud
 
 # The smallest and largest of 39 draws enclose a 40th with probability 38/40.
 MIN_DRAWS = 39
+MAX_DRAWS = 100_000
 FOLDS = 10
 SPLITS = 10
 
@@ -51,7 +52,7 @@ class Draws:
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
-        if whole_number("draws", self.draws) < MIN_DRAWS:
+        if whole_number("draws", self.draws, most=MAX_DRAWS) < MIN_DRAWS:
             raise Refusal(f"A 95% band needs draws >= {MIN_DRAWS}; got {self.draws}.")
 
     def streams(self, label: str, count: int | None = None) -> Iterator[np.random.Generator]:

@@ -22,8 +22,9 @@ from pdsf_lens.results.result import Result, tidy
 def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Readout:
     """The tokens that each part of one prompt's state raises and lowers most."""
     fit, top = live.fit, whole_number("top", top)
-    block, model, bins = fit.block(layer), live.model(), named_bins(bins)
-    states, anchors = live.observe(one_prompt(text), [block])
+    block, bins = fit.block(layer), named_bins(bins)
+    with live.running() as model:
+        states, anchors = live.observe_in(model, one_prompt(text), [block])
     parts, head = split(states[0], live.subspaces([block]).at(0), anchors), model.head
     logits = head.read(torch.cat([parts[bin] for bin in bins]) * head.scale(parts.state))
     logits = logits[:, : len(model.tokenizer)]
@@ -34,7 +35,7 @@ def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Re
     ids = tokens.flatten().tolist()
     frame = frame.assign(layer=block, token=[decode_text(model, [t]) for t in ids], token_id=ids)
     frame = frame[frame["value"] != 0].reset_index(drop=True)
-    return Readout(frame, fit.provenance(layers=[block]))
+    return Readout(frame, live.fit.provenance(model.provenance(), layers=[block]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

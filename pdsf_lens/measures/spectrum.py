@@ -3,7 +3,8 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from pdsf_lens.measures.cloud import Cloud
+from pdsf_lens.decomposition.pca import centre, spectrum
+from pdsf_lens.measures.cloud import Cloud, energy_of
 from pdsf_lens.measures.definition import Definition
 from pdsf_lens.measures.dimension import uncorrelated
 from pdsf_lens.measures.estimates import Curves, Draws, Table, band
@@ -26,12 +27,19 @@ class VarianceSpectrum(Definition):
     jackknife = False
 
     def formula(self, cloud: Cloud) -> Table:
-        return _shares(cloud, cloud.axes.variances)
+        return _shares(cloud, None)
 
     def controls(self, cloud: Cloud, draws: Draws) -> Curves:
-        yield from band("null", (_shares(cloud, drawn) for drawn in uncorrelated(cloud, draws)))
+        yield from band("null", (_shares(cloud, rows) for rows in uncorrelated(cloud, draws)))
 
 
-def _shares(cloud: Cloud, variances: Float[Tensor, "layer k"]) -> Table:
-    shown = (variances / variances.sum(dim=-1, keepdim=True)).T
-    return {("X", k): shown[k] for k in range(min(SHOWN_AXES, len(cloud) - 1, len(shown)))}
+def _shares(cloud: Cloud, x: Float[Tensor, "layer prompt d"] | None) -> Table:
+    """Along the rows' own axes or, where the bases were carried over, along the origin's."""
+    count = min(SHOWN_AXES, len(cloud.origin or cloud) - 1)
+    if cloud.origin:
+        rows = cloud.axes.rows if x is None else centre(x)
+        shares = (rows @ cloud.axes.directions(count)).square().sum(dim=1).T / energy_of(rows)
+    else:
+        variances = cloud.axes.variances if x is None else spectrum(x)
+        shares = variances.T / variances.sum(dim=-1)
+    return {("X", k): share for k, share in enumerate(shares[:count])}

@@ -38,7 +38,8 @@ def trace(live: FittedModel, text: Any, layers: Layers) -> Trace:
     frame = tidy(shares.square(), layer=blocks, bin=PARTS, position=range(len(ids)))
     for name, tokens in (("token", ids), ("prediction", predicted.tolist())):
         frame[name] = [decode_text(model, [token]) for token in tokens] * chance.numel()
-    return Trace(frame.assign(chance=np.repeat(chance.tolist(), len(ids))), fit.provenance())
+    provenance = fit.provenance(model.provenance())
+    return Trace(frame.assign(chance=np.repeat(chance.tolist(), len(ids))), provenance)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

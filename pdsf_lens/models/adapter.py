@@ -1,7 +1,7 @@
-"""What every model class offers: its sizes, its head, and a pass through its blocks."""
+"""What every model class offers: its sizes, its present state, its head and a pass through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,18 +9,23 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from pdsf_lens.errors import Refusal
+from pdsf_lens.models import alterations
 from pdsf_lens.models.engine.cache import Cache, KeyValues
 from pdsf_lens.models.fast.onednn import matmuls
 from pdsf_lens.models.head import Head
+from pdsf_lens.models.modules import without_hooks
+from pdsf_lens.models.revisions import ORIGINS
+from pdsf_lens.models.taps import KnownResid, Resid, Taps, tapped
+from pdsf_lens.models.weights import Fingerprint, changed, fingerprint
 
-Resid = Float[Tensor, "row pos d_model"]
-Taps = Mapping[int, Callable[[Resid], Resid]]
-"""Callbacks on `resid_post`, by layer."""
-KnownResid = tuple[int, Resid]
-"""A layer and its known `resid_post`, so that the blocks up to it need not run."""
+EIGHT_BIT = (
+    "8-bit layers choose their outliers over the whole batch, so a prompt's states would depend on "
+    'the other prompts. Load it with quantization_config="4bit", or in bfloat16'
+)
+SETTINGS = (bool, int, float, str)
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
@@ -47,31 +52,44 @@ class Shortcuts:
 
 
 class Model(ABC):
-    """One call's view of a decoder-only TransformerLens model."""
+    """One call's view of a decoder-only TransformerLens model, as it is at that call."""
 
     shortcuts = Shortcuts()
     embed_hook: str
     """The hook point that sees what `module.embed` returns."""
     ordinary: Any = True
     """Whether the cache holds keys and values and nothing else."""
-    logit_scale: Any = 1.0
-    """What the model multiplies the unembedding's output by."""
     unwrappable: Any = False
     takes_sdpa: Any = False
+    logit_scale = 1.0
+    """What the model multiplies the unembedding's output by. The self-check measures it."""
+    rope_switch: int | None = None
+    """The length past which a pass takes other rotary frequencies at every position."""
 
     def __init__(self, module: Any) -> None:
+        self.given, module = module, module._modules.get("_orig_mod", module)  # if compiled
         self.module, self.cfg, self.tokenizer = module, module.cfg, module.tokenizer
         self.name = str(self.cfg.model_name)
         if self.tokenizer is None:
             raise self.unsupported("it has no tokenizer. Load or build it with one")
-        if not (hasattr(module, "blocks") and hasattr(module, "ln_final")):
-            raise self.unsupported("it is not one stack of blocks with a final norm")
+        if "blocks" not in module._modules:
+            raise self.unsupported("it is not one stack of blocks")
+        norm = module._modules.get("ln_final")
+        if getattr(norm, "original_component", norm) is None:
+            raise self.unsupported("it has no final norm, as in post-norm models like OPT-350m")
         self.n_layers, self.d_model = len(module.blocks), int(self.cfg.d_model)
         self.layer_norm = str(self.cfg.normalization_type).startswith("LN")
+        self.soft_cap = max(getattr(self.cfg, "output_logits_soft_cap", None) or 0, 0)
+        self.context = self.cfg.n_ctx if self.cfg.n_ctx > 0 else 2**20
         weight = next(module.embed.parameters())
-        self.dtype, self.tolerance = weight.dtype, tolerance_of(weight.dtype)
-        self.dtype_name = str(self.dtype).removeprefix("torch.")
+        self.dtype, self.dtype_name = weight.dtype, str(weight.dtype).removeprefix("torch.")
         self.device = torch.device(self.cfg.device) if weight.is_meta else weight.device
+        self.autocast = self.device.type != "meta" and torch.is_autocast_enabled(self.device.type)
+        cast = torch.get_autocast_dtype(self.device.type) if self.autocast else self.dtype
+        # Quantised layers may compute in half precision, whatever the other weights' dtype.
+        self.coarsest_dtype = torch.bfloat16 if self.quantization and cast.itemsize > 2 else cast
+        self.tolerance = tolerance_of(self.coarsest_dtype)
+        self.final_norm, self.unembedding = module.ln_final, module.unembed
         self.head, self.roots = Head(self), [module]  # all other modules lie under the roots
 
     def unsupported(self, reason: str) -> Refusal:
@@ -85,11 +103,6 @@ class Model(ABC):
     @abstractmethod
     def processed(self) -> bool:
         """Whether TransformerLens has folded or centred the weights."""
-
-    @property
-    @abstractmethod
-    def revision(self) -> str | None:
-        """The Hub commit of the weights, where it is known."""
 
     @abstractmethod
     def listed_stop_tokens(self) -> list[int | list[int] | None]:
@@ -114,22 +127,120 @@ class Model(ABC):
         """An empty cache for up to `capacity` positions."""
         return KeyValues(capacity)
 
-    def unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
-        """The unembedding of states that have passed the final norm."""
+    def in_transformers(self, tokens: Int[Tensor, "1 pos"]) -> Resid | None:
+        """The last block's output by Transformers' own code, where that can be had."""
+        return None
+
+    def room(self, length: int) -> int:
+        """How many tokens can be generated after a prompt of this length."""
+        ends = (end for end in (self.rope_switch, self.context) if end and end >= length)
+        return min(ends, default=0) - length + 1
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        """Every module by name, once."""
+        seen: set[nn.Module] = set()
+        prefixes = zip(self.roots, ("", "original_model"), strict=False)
+        return {k: v for root, prefix in prefixes for k, v in root.named_modules(seen, prefix)}
+
+    @cached_property
+    def hooks(self) -> list[str]:
+        """Each function that acts in a pass and is no part of the model, after where it acts."""
+        found = [("every module", hook) for hook in alterations.global_hooks()]
+        for name, module in self.modules.items():
+            found += [(alterations.short_name(name), h) for h in alterations.hooks_on(module)]
+        cast = [f"every module: autocast to {self.coarsest_dtype}"] * self.autocast
+        return [f"{where}: {alterations.hook_name(hook)}" for where, hook in found] + cast
+
+    @cached_property
+    def outer_hooks(self) -> list[Any]:
+        """The hooks that can see the logits of a whole pass, or the input of the final norm."""
+        around = [
+            m for name, m in self.modules.items() if name.partition(".")[0] == "original_model"
+        ]
+        hooks = (hook for m in (self.module, *around) for hook in alterations.hooks_on(m))
+        return [*alterations.global_hooks(), *hooks]
+
+    @cached_property
+    def spliced(self) -> dict[str, str]:
+        """The class of each module that the user has put into the model, by where it is."""
+        found = alterations.spliced(self.modules)
+        return {alterations.short_name(name): type(module).__name__ for name, module in found}
+
+    @cached_property
+    def weights(self) -> Fingerprint:
+        """A fingerprint of the weights."""
+        return fingerprint(self.modules)
+
+    @cached_property
+    def signature(self) -> int:
+        """What changes with the model's modules, settings or precision, but not its weights."""
+        configs = {id(c): c for m in self.modules.values() if (c := vars(m).get("config"))}
+        holders = [self.cfg, *self.modules.values(), *configs.values()]
+        settings = [
+            value
+            for holder in holders
+            for key, value in getattr(holder, "__dict__", {}).items()
+            if type(value) in SETTINGS and key[0] != "_"
+        ]
+        parts = *map(id, self.modules.values()), *map(id, self.outer_hooks)
+        return hash((*parts, *settings, self.coarsest_dtype, self.device, self.processed))
+
+    @cached_property
+    def quantization(self) -> str | None:
+        """How the weights are quantised, if they are."""
+        config = getattr(vars(self.module).get("original_model"), "config", None)
+        if (how := getattr(config, "quantization_config", None)) is None:
+            return "bitsandbytes, 4 bits" if getattr(self.cfg, "load_in_4bit", False) else None
+        how = how if isinstance(how, dict) else how.to_dict()
+        method = getattr(how["quant_method"], "value", how["quant_method"])
+        return (
+            f"{method}, 4 bits, {how['bnb_4bit_quant_type']}" if how.get("load_in_4bit") else method
+        )
+
+    def provenance(self) -> dict[str, Any]:
+        """What is being run. A revision is given only while the weights are those loaded."""
+        origin = ORIGINS.get(self.module)
+        intact = origin is not None and not changed(origin.weights, self.weights, self.spliced)
+        return {
+            "model": self.name,
+            "revision": origin.revision if origin and intact else None,
+            "adapter": origin and origin.adapter,
+            "dtype": self.dtype_name,
+            "quantization": self.quantization,
+            "device": str(self.device),
+            "hooks": self.hooks,
+            "spliced": self.spliced,
+            "path": "fast" if self.shortcuts.share_passes else "plain",
+        }
+
+    def unhooked(self) -> "Model":
+        """The model without the user's hooks. One that accelerate has placed cannot be copied."""
+        placed = any("_hf_hook" in vars(module) for module in self.modules.values())
+        altered = (self.hooks or self.spliced) and not placed
+        return type(self)(without_hooks(self.module)) if altered else self
+
+    def unembedded(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
+        """The output of the final norm and the unembedding, in float32."""
+        normed = self.final_norm(resid.to(self.head_device, self.dtype)[:, None])
+        return self._unembed(normed)[:, 0].float().to(self.device)
+
+    def _unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
         with matmuls(self.shortcuts.onednn):
-            return self.module.unembed(normed)
+            return self.unembedding(normed)
 
     def logits(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         """Next-token logits in float32, from the last block's `resid_post`."""
-        norm = self.module.ln_final
-        logits = self.unembed(norm(resid.to(self.head_device, self.dtype)[:, None]))[:, 0].float()
-        if self.logit_scale != 1:
-            logits = logits * self.logit_scale
-        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
-        return (cap * (logits / cap).tanh() if cap > 0 else logits).to(self.device)
+        if self.outer_hooks:  # only a whole pass runs them, so give one this last block's output
+            tokens = torch.ones(len(resid), 1, dtype=torch.long, device=self.device)
+            with tapped(self.module.blocks, {self.n_layers - 1: lambda x: resid[:, None].to(x)}):
+                return self.module(tokens)[:, 0].float().to(self.device)
+        logits, cap = self.unembedded(resid), self.soft_cap
+        logits = logits if self.logit_scale == 1 else logits * self.logit_scale
+        return cap * (logits / cap).tanh() if cap else logits
 
     @cached_property
     def head_device(self) -> torch.device:
         """Where the final norm and the unembedding run."""
-        weight = next(self.module.unembed.parameters())
+        weight = next(self.unembedding.parameters())
         return self.device if weight.is_meta else weight.device

@@ -7,7 +7,7 @@ a replica of the model in which each block sits behind a gate that can skip it, 
 import copy
 import inspect
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import transformers
@@ -15,12 +15,14 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from pdsf_lens.models.adapter import KnownResid, Model, Resid, Shortcuts, Taps
+from pdsf_lens.errors import Refusal
+from pdsf_lens.models.adapter import EIGHT_BIT, Model, Shortcuts
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast.onednn import matmuls
-from pdsf_lens.models.fast.unwrapping import BLOCKS, supports_sdpa, unwrapped
+from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, supports_sdpa, unwrapped
 from pdsf_lens.models.modules import replica
-from pdsf_lens.models.revisions import commit_of
+from pdsf_lens.models.self_check import refuse_known_faults
+from pdsf_lens.models.taps import Arrived, KnownResid, Resid, Taps, last_output
 
 
 class _CacheLayer(DynamicLayer):
@@ -42,10 +44,6 @@ class _OwnCache(transformers.DynamicCache):
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         self.reorder_cache(rows)
-
-
-class _Arrived(Exception):
-    """Carries the last wanted block's output past the rest of the forward pass."""
 
 
 @dataclass
@@ -78,7 +76,7 @@ class _Gate(nn.Module):
         if layer in route.taps:
             resid = route.taps[layer](resid)
         if layer == route.last:
-            raise _Arrived(resid)
+            raise Arrived(resid)
         return (resid, *extras) if route.tuples else resid
 
 
@@ -89,7 +87,7 @@ class Bridged(Model):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.inner = module.original_model
+        self.inner = (module := self.module).original_model
         if not isinstance(self.inner, transformers.GenerationMixin):
             raise self.unsupported("it does not generate text through Transformers")
         if self.inner.config.is_encoder_decoder:
@@ -100,25 +98,26 @@ class Bridged(Model):
         self._config = self.inner.config.get_text_config()
         self._route, self.roots = _Route(), [module, self.inner]
         self._replicas: dict[Shortcuts, nn.Module] = {}
+        refuse_known_faults(self._config, processed=self.processed)
+        if getattr(self.inner, "is_loaded_in_8bit", False):
+            raise Refusal(f"Unsupported model {self.name}: {EIGHT_BIT}.")
+        # A pass runs the modules of the Transformers model, whatever the bridge's names hold.
+        paths = (module.real_components[name][0] for name in ("ln_final", "unembed"))
+        self.final_norm, self.unembedding = map(self.inner.get_submodule, paths)
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            self.rope_switch = rope["original_max_position_embeddings"]
+        elif rope.get("rope_type") == "dynamic":  # whose frequencies change with every later token
+            self.context = min(self.context, self._config.max_position_embeddings)
 
     @cached_property
     def processed(self) -> bool:
         return bool(self.module._weights_processed)
 
-    @property
-    def revision(self) -> str | None:
-        return commit_of(self.module, self.inner.config.name_or_path)
-
     @cached_property
     def ordinary(self) -> bool:
         layers = transformers.DynamicCache(config=self.inner.config).layers
         return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-
-    @cached_property
-    def logit_scale(self) -> float:
-        # Processing folds Cohere's factor into the unembedding, and leaves Granite's divisor.
-        factor = None if self.processed else getattr(self._config, "logit_scale", None)
-        return (factor or 1) / (getattr(self._config, "logits_scaling", None) or 1)
 
     def listed_stop_tokens(self) -> list[int | list[int] | None]:
         configs = self._config, self.inner.generation_config
@@ -136,10 +135,10 @@ class Bridged(Model):
 
     @cached_property
     def unwrappable(self) -> bool:
-        """Processed weights live in the wrappers, and accelerate binds hooks to the originals."""
-        placed = any(hasattr(module, "_hf_hook") for module in self.inner.modules())
+        """Processed weights live in the wrappers, and a library may bind code to the originals."""
+        bound = any("forward" in vars(module) for module in self.modules.values())
         known = all(type(block).__name__ in BLOCKS for block in self.module.blocks)
-        return known and not placed and not self.processed
+        return known and not bound and not self.processed
 
     @cached_property
     def takes_sdpa(self) -> bool:
@@ -148,7 +147,7 @@ class Bridged(Model):
     def has_fixed_shapes(self, capacity: int) -> bool:
         """Whether every decode step over this many positions can have the same shapes."""
         window = getattr(self._config, "sliding_window", None) or capacity
-        return capacity <= window and "position_ids" in self._takes
+        return capacity <= window and "position_ids" in self._takes and not self.rope_switch
 
     def _replica(self) -> nn.Module:
         """The model with gates, copied only along the way from its root to its blocks."""
@@ -167,8 +166,7 @@ class Bridged(Model):
             if not path:
                 return gates
             child = rebuild(module.get_submodule(path[0]), path[1:])
-            twin = replica(module, {path[0]: child}, hooks=True)
-            vars(twin).pop("forward", None)  # accelerate's, which would run the original
+            twin = replica(module, {path[0]: child})
             if vars(twin).get("config") is self._config:
                 vars(twin)["config"] = config
             return twin
@@ -185,19 +183,35 @@ class Bridged(Model):
     ) -> Resid:
         ones = mask.long()
         positions = (ones.cumsum(dim=-1) - 1).clamp_min(0)[:, -tokens.shape[1] :]
-        resid = self.segment(tokens, ones, positions, cache, taps, entry, self.n_layers - 1)
         if isinstance(cache, KeyValues):
+            resid = self.segment(tokens, ones, positions, cache, taps, entry, self.n_layers - 1)
             cache.length += tokens.shape[1]
-        elif self.ordinary and cache.get_seq_length() != mask.shape[1]:  # type: ignore[attr-defined]
+            return resid
+        inputs = self._inputs(ones, positions, cache) | {"output_attentions": False}
+        with matmuls(self.shortcuts.onednn):
+            resid = last_output(partial(self.module, tokens, **inputs), self.module.blocks, taps)
+        if self.ordinary and cache.get_seq_length() != mask.shape[1]:  # type: ignore[attr-defined]
             raise self.unsupported("its key-value cache stays empty. Use transformers>=5.9,<5.24")
         return resid
+
+    def _inputs(self, mask: Tensor, positions: Tensor, cache: Any) -> dict[str, Any]:
+        inputs = {"attention_mask": mask, "past_key_values": cache, "use_cache": True}
+        return inputs | {"position_ids": positions} if "position_ids" in self._takes else inputs
+
+    def in_transformers(self, tokens: Int[Tensor, "1 pos"]) -> Resid | None:
+        placed = any("_hf_hook" in vars(module) for module in self.modules.values())
+        if placed or self.hooks or self.spliced:
+            return None
+        inner = bare(self.inner)
+        blocks = inner.get_submodule(self.module.real_components["blocks"][0])
+        return last_output(partial(inner, tokens, output_attentions=False), blocks, {})
 
     def segment(
         self,
         tokens: Int[Tensor, "row new"],
         mask: Tensor,
         positions: Int[Tensor, "row new"],
-        cache: Any,
+        cache: KeyValues,
         taps: Taps,
         entry: KnownResid | None,
         last: int,
@@ -205,16 +219,13 @@ class Bridged(Model):
         """The `resid_post` of block `last`, running only the blocks after the entry."""
         if (shortcuts := replace(self.shortcuts, record=None)) not in self._replicas:
             self._replicas[shortcuts] = self._replica()
-        if isinstance(cache, KeyValues):
-            cache = transformers.Cache(layers=[_CacheLayer(cache, i) for i in range(self.n_layers)])
-        inputs = {"attention_mask": mask, "past_key_values": cache, "use_cache": True}
-        if "position_ids" in self._takes:
-            inputs["position_ids"] = positions
+        layers = [_CacheLayer(cache, layer) for layer in range(self.n_layers)]
+        inputs = self._inputs(mask, positions, transformers.Cache(layers=layers))
         route = self._route
         route.taps, route.entry, route.last = taps, entry, last
         try:
             self._replicas[shortcuts](tokens, **inputs)
-        except _Arrived as arrived:
+        except Arrived as arrived:
             return arrived.args[0]
         finally:
             route.taps, route.entry = {}, None

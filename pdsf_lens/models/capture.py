@@ -7,9 +7,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pdsf_lens.models.adapter import Model, Resid
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.batching import pass_tokens, row_limit
 from pdsf_lens.models.engine.streams import BatchReader
+from pdsf_lens.models.taps import Resid
 from pdsf_lens.models.tokenizing import Ids, pad
 
 # The most logits that exist at once: 32 MB in float32.
@@ -65,7 +66,7 @@ def _untie(
     first, second = logits.gather(-1, top).T
     tied = first - second <= TIE * first.abs()
     exact = model.shortcuts.share_passes and model.dtype == torch.float32 and not logits.is_mps
-    if not (exact and tied.any()):
+    if not (exact and model.head.stores_rows and tied.any()):
         return top
     first, second = model.head.precise_logits(final, top).T
     return torch.where((tied & (second > first))[:, None], top.flip(-1), top)

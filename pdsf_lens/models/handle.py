@@ -1,18 +1,23 @@
 """Taking hold of the user's model for one call, and leaving it as it was."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.fast.choice import choose
 
+_TURNS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
 
 def wrap(model: Any) -> Model:
     """The adapter for a TransformerLens model. It is cheap, so each call makes its own."""
-    classes = {cls.__name__ for cls in type(model).__mro__}
+    inner = getattr(model, "_modules", {}).get("_orig_mod", model)  # inside `torch.compile`
+    classes = {cls.__name__ for cls in type(inner).__mro__}
     if "HookedTransformer" in classes:
         from pdsf_lens.models.hooked import Hooked
 
@@ -30,15 +35,17 @@ def wrap(model: Any) -> Model:
 
 @contextmanager
 def running(model: Model) -> Iterator[Model]:
-    """Choose the fast paths, and switch off gradients and dropout until the block ends."""
-    modules = {module for root in model.roots for module in root.modules()}
-    training = [module for module in modules if module.training]
-    try:
-        for module in training:
+    """Choose the fast paths, and switch off gradients and dropout until the block ends.
+
+    That changes the model for the while, so threads that share it take turns.
+    """
+    modules = model.modules.values()
+    with _TURNS.setdefault(model.module, threading.RLock()), ExitStack() as stack:
+        for module in (module for module in modules if module.training):
+            stack.callback(vars(module).update, training=True)
             module.training = False
-        with torch.no_grad():
-            model.shortcuts = choose(model, modules)
-            yield model
-    finally:
-        for module in training:
-            module.training = True
+        if any(vars(m).get("_compiled_call_impl") or "_orig_mod" in m._modules for m in modules):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # which heeds our taps
+        stack.enter_context(torch.no_grad())
+        choose(model)
+        yield model

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from pdsf_lens.models.modules import without_hooks
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Rows per slice of the unembedding, so that a float32 copy of all of it never exists.
 VOCAB_SLICE = 16384
+# Rows that are found by one backward pass, which holds all of their logits.
+ROWS_AT_ONCE = 128
 
 
 class Head:
@@ -27,14 +29,33 @@ class Head:
     def __init__(self, model: Model) -> None:
         self.model = model
 
+    @cached_property
+    def stores_rows(self) -> bool:
+        """Whether the unembedding is one matrix, with no adapter, quantisation or wrapper."""
+        outer = self.model.unembedding
+        kind = type(getattr(outer, "original_component", outer))
+        return kind is nn.Linear or kind.__module__ == "transformer_lens.components.unembed"
+
     @contextmanager
     def _weights(self) -> Iterator[Float[Tensor, "d_vocab d_model"]]:
         """The unembedding's rows, fetched from disk for the moment if they were offloaded."""
         from accelerate.utils import align_module_device
 
-        unembed = self.model.module.unembed
-        with torch.no_grad(), align_module_device(getattr(unembed, "original_component", unembed)):
-            yield unembed.W_U.detach().T
+        outer = self.model.unembedding
+        with torch.no_grad(), align_module_device(getattr(outer, "original_component", outer)):
+            yield (outer.W_U.T if hasattr(outer, "W_U") else outer.weight).detach()
+
+    def _through(self, vectors: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
+        """The unembedding as a function, for one that does not store its rows."""
+        vectors = vectors.to(self.model.head_device, self.model.dtype)
+        return without_hooks(self.model.unembedding)(vectors[:, None])[:, 0].float()
+
+    def _slopes(self, count: int, read: Callable[[Tensor], Tensor]) -> Float[Tensor, "n d_model"]:
+        """The gradient of what `read` takes from each of `count` rows of logits."""
+        with torch.inference_mode(False), torch.enable_grad():
+            origin = torch.zeros(count, self.model.d_model, requires_grad=True)
+            (slopes,) = torch.autograd.grad(read(self._through(origin)).sum(), origin)
+        return slopes.to(self.model.device)
 
     def _seen(self, vectors: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         return vectors - vectors.mean(dim=-1, keepdim=True) if self.model.layer_norm else vectors
@@ -46,18 +67,27 @@ class Head:
         probe = 64 - 128 * (torch.arange(model.d_model, device=model.head_device) % 2).float()
         with torch.no_grad():
             both = torch.stack([probe, -probe])[None].to(model.dtype)
-            up, down = without_hooks(model.module.ln_final)(both)[0].float()
+            up, down = without_hooks(model.final_norm)(both)[0].float()
         normed = self._seen(probe) / self._seen(probe).square().mean().sqrt()
         return ((up - down) / 2 / normed).to(model.device)
 
     @cached_property
     def _mean_row(self) -> Float[Tensor, "d_model"]:
+        if not self.stores_rows:
+            return self._slopes(1, lambda logits: logits.mean())[0]
         with self._weights() as rows:
             total = sum(part.sum(dim=0, dtype=torch.float32) for part in rows.split(VOCAB_SLICE))
             return (total / len(rows)).to(self.model.device)  # type: ignore[union-attr]
 
     def rows(self, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:
-        """The tokens' rows of the unembedding, as the model stores them."""
+        """The tokens' rows of the unembedding, with any adapter's share in them."""
+        if not self.stores_rows:
+            distinct, places = tokens.cpu().unique(return_inverse=True)
+            found = [
+                self._slopes(len(ids), lambda x, ids=ids: x[:, ids.tolist()].diagonal())  # type: ignore[misc]
+                for ids in distinct.split(ROWS_AT_ONCE)
+            ]
+            return torch.cat(found)[places]
         with self._weights() as rows:
             return rows[tokens.to(rows.device)].float().to(self.model.device)
 
@@ -74,11 +104,11 @@ class Head:
     ) -> Float[Tensor, "row k"]:
         """A few tokens' logits summed in float64, before any scale or cap."""
         model = self.model
-        normed = model.module.ln_final(final.to(model.head_device, model.dtype)[:, None])
+        normed = model.final_norm(final.to(model.head_device, model.dtype)[:, None])
         with self._weights() as rows:
             tokens = tokens.to(rows.device)
             products = rows[tokens].double() * normed.to(rows.device)
-            return (products.sum(dim=-1) + model.module.unembed.b_U[tokens]).to(model.device)
+            return (products.sum(dim=-1) + model.unembedding.b_U[tokens]).to(model.device)
 
     def scale(self, states: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
         """What the final norm and the model would multiply these states' parts by."""
@@ -88,7 +118,10 @@ class Head:
     def read(self, vectors: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         """How much each vector adds to every logit, relative to the mean logit."""
         normed = self._seen(vectors.to(self._gain)) * self._gain
-        with self._weights() as rows:
-            slices = [F.linear(normed.to(rows.device), p.float()) for p in rows.split(VOCAB_SLICE)]
-        logits = torch.cat(slices, dim=-1)
+        if self.stores_rows:
+            with self._weights() as rows:
+                parts, normed = rows.split(VOCAB_SLICE), normed.to(rows.device)
+                logits = torch.cat([F.linear(normed, part.float()) for part in parts], dim=-1)
+        else:
+            logits = (self._through(normed) - self._through(0 * normed[:1])).detach()
         return logits - logits.mean(dim=-1, keepdim=True)

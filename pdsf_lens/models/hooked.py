@@ -1,6 +1,8 @@
 """The adapter for `HookedTransformer`."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,23 +13,29 @@ from transformer_lens.utilities import get_attention_mask
 from transformers import GenerationConfig
 
 from pdsf_lens.errors import Refusal
-from pdsf_lens.models.adapter import KnownResid, Model, Resid, Taps
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.cache import Cache, KeyValues
 from pdsf_lens.models.fast.onednn import linear, matmuls
-from pdsf_lens.models.revisions import commit_of
+from pdsf_lens.models.taps import KnownResid, Resid, Taps, last_output
 
 # Centring leaves a mean of rounding error, far below that of any trained matrix.
 CENTRED = 1e-4
 
 
-def _cache_entry(cache: KeyValues, layer: int) -> SimpleNamespace:
-    """One layer of the cache, in the layout and with the names that attention expects."""
+class _HookedCache(list[SimpleNamespace]):
+    """Our cache, in the layout and with the names that a `HookedTransformer` expects."""
 
-    def append(keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        so_far = cache.write(layer, keys.transpose(1, 2), values.transpose(1, 2))
-        return tuple(heads.transpose(1, 2) for heads in so_far)
+    def __init__(self, cache: KeyValues, mask: Int[Tensor, "row pos"], cfg: Any) -> None:
+        heads = cfg.n_key_value_heads or cfg.n_heads
+        past = torch.empty(()).expand(len(mask), cache.length, heads, cfg.d_head)  # for its shape
+        self.append_attention_mask = lambda new: mask
 
-    return SimpleNamespace(append=append, past_keys=torch.empty(0, cache.length))
+        def append(layer: int, keys: Tensor, values: Tensor) -> list[Tensor]:
+            so_far = cache.write(layer, keys.transpose(1, 2), values.transpose(1, 2))
+            return [heads.transpose(1, 2) for heads in so_far]
+
+        layers = range(cfg.n_layers)
+        super().__init__(SimpleNamespace(append=partial(append, i), past_keys=past) for i in layers)
 
 
 class Hooked(Model):
@@ -48,13 +56,6 @@ class Hooked(Model):
         columns, rows = self.module.W_U.detach().float(), self.module.W_E[:256].detach().float()
         unembed = columns.mean(dim=1).norm() / columns[:, :256].norm(dim=0).mean()
         return bool(unembed < tolerance or rows.mean(dim=1).abs().mean() < tolerance * rows.std())
-
-    @property
-    def revision(self) -> str | None:
-        checkpoint = self.cfg.checkpoint_value
-        if checkpoint is not None:
-            return f"checkpoint {checkpoint}"
-        return commit_of(self.module, self.cfg.tokenizer_name)
 
     def listed_stop_tokens(self) -> list[int | list[int] | None]:
         if not self.cfg.tokenizer_name:
@@ -79,9 +80,9 @@ class Hooked(Model):
             "Remove it from the prompt, or use lens.generate."
         )
 
-    def unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
+    def _unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
         if not self.shortcuts.share_passes:
-            return super().unembed(normed)
+            return super()._unembed(normed)
         return linear(normed, self.module.W_U.T, self.module.b_U)  # the module copies W_U each call
 
     def run(
@@ -93,23 +94,39 @@ class Hooked(Model):
         entry: KnownResid | None = None,
     ) -> Resid:
         assert isinstance(cache, KeyValues)
-        model, ones = self.module, mask.long()
-        embedded = model.hook_embed(model.embed(tokens))
-        resid, positions = model.get_residual(
-            embedded, cache.length, attention_mask=ones, tokens=tokens
+        model, ones, start = self.module, mask.long(), tokens
+        options: dict[str, Any] = {"attention_mask": ones[:, cache.length :]}
+        if entry is not None:
+            layer, start = entry[0], taps[entry[0]](entry[1]) if entry[0] in taps else entry[1]
+            options = {"attention_mask": ones, "start_at_layer": layer + 1}
+            if self.cfg.positional_embedding_type == "shortformer":
+                options["shortformer_pos_embed"] = model.pos_embed(tokens, cache.length, ones)
+        forward = partial(
+            model, start, past_kv_cache=_HookedCache(cache, ones, self.cfg), **options
         )
-        for layer in range(entry[0] if entry else 0, self.n_layers):
-            if entry and layer == entry[0]:
-                resid = entry[1]
-            else:
-                device = model.blocks[layer].attn.W_O.device
-                with matmuls(self.shortcuts.onednn):
-                    resid = model.blocks[layer](
-                        resid.to(device),
-                        shortformer_pos_embed=None if positions is None else positions.to(device),
-                        past_kv_cache_entry=_cache_entry(cache, layer),
-                        attention_mask=ones.to(device),
-                    )
-            resid = taps[layer](resid) if layer in taps else resid
+        with matmuls(self.shortcuts.onednn), self._refusing_overflow(mask[:, cache.length :]):
+            at_top = entry is not None and entry[0] == self.n_layers - 1
+            resid = start if at_top else last_output(forward, model.blocks, taps)
         cache.length += tokens.shape[1]
         return resid
+
+    @contextmanager
+    def _refusing_overflow(self, real: Bool[Tensor, "row new"]) -> Iterator[None]:
+        """Where attention scores overflow float16, the model silently attends to nothing."""
+        lost: list[Tensor] = []
+
+        def pdsf_tap(point: Any, inputs: Any, pattern: Float[Tensor, "row head new pos"]) -> None:
+            if pattern.shape[::2] == real.shape:  # and not that of a pass inside a tap
+                empty = ~inputs[0].any(dim=-1).all(dim=1).to(real.device)
+                lost.append((empty & real).any())
+
+        with ExitStack() as stack:
+            for block in self.module.blocks if self.coarsest_dtype == torch.float16 else ():
+                if (point := getattr(block.attn, "hook_pattern", None)) is not None:
+                    stack.enter_context(point.register_forward_hook(pdsf_tap))
+            yield
+        if lost and torch.stack(lost).any():
+            raise Refusal(
+                f"The attention scores of {self.name} overflow in float16, which makes its states "
+                "wrong. Load it in float32 or bfloat16."
+            )

@@ -1,10 +1,12 @@
 """Finding a model's weights and loading them, with one line for each way that this fails."""
 
+from __future__ import annotations
+
 import errno
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ import huggingface_hub
 from huggingface_hub import errors as hub
 
 from pdsf_lens.errors import Refusal
-from pdsf_lens.models.loading import load
+from pdsf_lens.models.loading import base_of, hub_access, load, name_and_revision
 
+ADAPTER = "adapter_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -23,17 +26,19 @@ class ModelError(Refusal):
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model as the user named it, where it is, and its Hub commit if it is not a folder."""
+    """A model as the user named it, where it is, its Hub commit if it has one, and any adapter."""
 
     name: str
     location: str
     commit: str | None = None
+    adapter: ModelSource | None = None
 
     def fingerprint(self) -> str:
         """What changes when the weights do: the commit, or a hash of the folder's files."""
+        adapter = "" if self.adapter is None else self.adapter.fingerprint()
         if self.commit is not None:
-            return self.commit
-        digest = hashlib.sha256()
+            return self.commit + adapter
+        digest = hashlib.sha256(adapter.encode())
         try:
             for path in sorted(Path(self.location).glob("[!.]*")):
                 if path.is_file():
@@ -47,24 +52,33 @@ class ModelSource:
     def load(self, options: Mapping[str, Any]) -> Any:
         """The model at this very commit. `options` are those of `pdsf_lens.load`."""
         pinned: dict[str, Any] = {} if self.commit is None else {"revision": self.commit}
+        if self.adapter is not None:
+            pinned["adapter"] = "@".join(filter(None, [self.adapter.location, self.adapter.commit]))
         try:
-            return load(self.location, **options, **pinned)
+            return load(self.location, **{**options, **pinned})
         except Exception as error:  # four libraries load it, each with errors of its own
             raise _model_error(self.name, error) from error
 
 
-def locate(name: str) -> ModelSource:
-    """Find a folder, or `NAME` or `NAME@REVISION` on the Hub, without fetching any weights."""
-    folder = Path(name).expanduser()
-    if (folder / "config.json").is_file():
+def locate(name: str, options: Mapping[str, Any]) -> ModelSource:
+    """Find a model, and any adapter, without fetching weights. `options` are those of `load`."""
+    with hub_access(options.get("token"), options.get("local_files_only", False)):
+        adapter = options.get("adapter")
+        if adapter is None and (base := base_of(*name_and_revision(name))) is not None:
+            return replace(_find(base, "config.json"), name=name, adapter=_find(name, ADAPTER))
+        found = None if adapter is None else _find(adapter, ADAPTER)
+        return replace(_find(name, "config.json"), adapter=found)
+
+
+def _find(name: str, file: str) -> ModelSource:
+    """A folder, or `NAME` or `NAME@REVISION` on the Hub, that has this file."""
+    if ((folder := Path(name).expanduser()) / file).is_file():
         return ModelSource(name, str(folder))
     repository, _, revision = name.partition("@")
     if not _HUB_NAME.fullmatch(repository):
-        raise ModelError(f"Cannot load {name}: it is no Hub name, nor a folder with a config.json.")
+        raise ModelError(f"Cannot load {name}: it is no Hub name, nor a folder with a {file}.")
     try:
-        config = huggingface_hub.hf_hub_download(
-            repository, "config.json", revision=revision or None
-        )
+        config = huggingface_hub.hf_hub_download(repository, file, revision=revision or None)
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
         raise _model_error(name, error) from error
     return ModelSource(name, repository, Path(config).parent.name)

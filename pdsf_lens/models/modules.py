@@ -1,38 +1,49 @@
-"""Looking at and copying torch modules without changing them."""
+"""Copies of torch modules that share their weights, so that the user's model is never changed."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
-# These libraries keep hooks of their own on a model, which change no value.
-LIBRARIES = ("transformers.", "transformer_lens.model_bridge.generalized_components.")
+
+def replica(module: nn.Module, children: Mapping[str, nn.Module | None]) -> Any:
+    """A module that shares the weights of `module`, with no hooks and some children replaced."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules={**module._modules, **children})
+    vars(twin).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    vars(twin).pop("_compiled_call_impl", None)
+    if children:
+        vars(twin).pop("forward", None)  # one put on the module would run the original's children
+    return twin
 
 
-def has_user_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether anything that the user registered or patched in would run in a forward pass."""
-    for module in modules:
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if "forward" in vars(module) and "_hf_hook" not in vars(module):  # not by accelerate
-            hooks.append(module.forward)
-        functions = (getattr(hook, "func", hook) for hook in hooks)  # seen through `partial`
-        if any(not str(getattr(f, "__module__", "")).startswith(LIBRARIES) for f in functions):
-            return True
-    return False
+def takes_a_hooks_place(name: str, module: nn.Module) -> bool:
+    """Whether a module stands where a hook point was, which is how SAELens attaches an SAE."""
+    return name.startswith("hook_") and type(module).__name__ != "HookPoint"
 
 
-def replica(
-    module: nn.Module, children: Mapping[str, nn.Module | None], *, hooks: bool
-) -> nn.Module:
-    """A module that shares the weights of `module`, with some of its children replaced."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _modules={**module._modules, **children})
-    if not hooks:
-        vars(copy).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-    return copy
+def without_hooks(module: nn.Module) -> Any:
+    """A replica of a whole tree in which no hook fires, and no module takes a hook's place."""
+    from transformer_lens.hook_points import HookPoint
 
+    copies: dict[nn.Module, Any] = {}
 
-def without_hooks(module: nn.Module) -> nn.Module:
-    """A replica of a whole tree on which no hook fires."""
-    children = {name: without_hooks(child) for name, child in module.named_children()}
-    return replica(module, children, hooks=False)
+    def copied(value: Any, name: Any = "") -> Any:
+        """A bridge also keeps its modules in plain attributes, lists and dicts."""
+        if type(value) is dict:
+            return {key: copied(item, key) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(copied, value))
+        if type(value).__name__ == "TransformersDriver":  # through which version 4 runs the model
+            value = copy.copy(value)
+            vars(value).update(copied(vars(value)))
+        if not isinstance(value, nn.Module):
+            return value
+        if value not in copies:
+            twin = copies[value] = replica(value, value._modules)
+            vars(twin).update(copied(vars(twin)))
+        return HookPoint() if takes_a_hooks_place(str(name), value) else copies[value]
+
+    return copied(module)

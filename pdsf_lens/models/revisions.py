@@ -1,26 +1,30 @@
-"""Which Hub commit a model's weights came from. Transformers does not keep it."""
+"""Where a model's weights came from. Transformers does not keep it, so `load` notes it here."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-# The revision that `load` was asked for, by model.
-REQUESTED: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+from pdsf_lens.models.weights import Fingerprint
 
 
-def commit_of(module: Any, repository: str | None) -> str | None:
-    """The cached commit that was requested or, if none was, the only one that is cached."""
+@dataclass(frozen=True)
+class Origin:
+    """The Hub commit or the checkpoint, any adapter, and the weights as they were loaded."""
+
+    revision: str | None
+    adapter: str | None
+    weights: Fingerprint
+
+
+ORIGINS: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+
+
+def commit_of(repository: str | None, revision: str | None) -> str | None:
+    """The commit that this revision of a repository means in the cache; None for a folder."""
     import huggingface_hub as hub
 
     if not repository or Path(repository).exists():
         return None
-    try:
-        config = hub.try_to_load_from_cache(
-            repository, "config.json", revision=REQUESTED.get(module)
-        )
-    except hub.errors.HFValidationError:  # a name that the Hub would not have
-        return None
-    if not isinstance(config, str):
-        return None
-    snapshot = Path(config).parent
-    return snapshot.name if module in REQUESTED or len([*snapshot.parent.iterdir()]) == 1 else None
+    config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+    return Path(config).parent.name if isinstance(config, str) else None

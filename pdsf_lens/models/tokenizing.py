@@ -36,9 +36,21 @@ class Encoding:
         if chat is True and not has_template:
             raise Refusal(f"{model.name} has no chat template. Pass chat=False.")
         use_template = has_template and chat is not False
+        has_bos = model.tokenizer.bos_token_id is not None
+        if prepend_bos and not has_bos:
+            raise Refusal(
+                f"The tokenizer of {model.name} has no BOS token. Pass prepend_bos=False."
+            )
         if prepend_bos is None:
-            prepend_bos = not use_template and bool(model.cfg.default_prepend_bos)
+            prepend_bos = has_bos and not use_template and bool(model.cfg.default_prepend_bos)
         return cls(use_template, prepend_bos)
+
+    @classmethod
+    def possible(cls, model: Model, prompts: PromptSet) -> list[Encoding]:
+        """Every way in which the user may have tokenized these prompts."""
+        chats = [False] * (not prompts.messages) + [True] * bool(model.tokenizer.chat_template)
+        boses = [False] + [True] * (model.tokenizer.bos_token_id is not None)
+        return [cls(chat, bos) for chat in chats for bos in boses]
 
     def encode(self, model: Model, prompts: PromptSet, *, new_tokens: int = 1) -> list[Ids]:
         """Each prompt's ids. One that leaves no room for `new_tokens` is refused, never cut."""
@@ -54,17 +66,23 @@ class Encoding:
                 f"{model.name}. Use an instruction-tuned model with chat='auto', or plain texts."
             )
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        bos, context = tokenizer.bos_token_id, model.cfg.n_ctx
+        bos, context = tokenizer.bos_token_id, model.context
         for index, ids in enumerate(encoded):
             if self.prepend_bos and not (self.chat and ids[:1] == [bos]):
                 ids.insert(0, bos)
             if not ids:
                 raise Refusal(f"Prompt {index} gives no tokens. Remove it.")
-            if 0 < context < len(ids) + new_tokens - 1:
+            if context < len(ids) + new_tokens - 1:
                 more = f" and {new_tokens} are to be generated" if new_tokens > 1 else ""
                 raise Refusal(
                     f"Prompt {index} has {len(ids)} tokens{more}, but the context of {model.name} "
                     f"holds {context}. Shorten it{', or lower max_new_tokens' if more else ''}."
+                )
+            if (room := model.room(len(ids))) < new_tokens:
+                raise Refusal(
+                    f"Prompt {index} would grow past {model.rope_switch} tokens, where "
+                    f"{model.name} changes its rotary embedding and its cached keys go stale. "
+                    f"Lower max_new_tokens to {room}, or use a longer prompt."
                 )
         return [tuple(ids) for ids in encoded]
 

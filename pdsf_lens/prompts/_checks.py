@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from collections.abc import Set as AbstractSet
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -36,7 +37,9 @@ def ordered(values: Any, what: str, expected: str) -> tuple[Any, ...]:
         or getattr(values, "ndim", 1) == 0
     ):
         raise TypeError(f"{what} must be {expected}, not {type(values).__name__}.")
-    return tuple(values)
+    if len(items := tuple(islice(values, MAX_PROMPTS + 1))) > MAX_PROMPTS:  # it may be endless
+        check_count(len(items))
+    return items
 
 
 def check_count(count: int) -> None:

@@ -18,7 +18,8 @@ def provenance(info: RunInfo) -> dict[str, Any]:
     rows = {
         "Model": f"{info.model}: {info.n_layers} layers of width {info.d_model}",
         "Revision": source["revision"] or "not known",
-        "Precision": source["dtype"],
+        "Adapter": source.get("adapter") or "none",
+        "Precision": ", ".join(filter(None, [source["dtype"], source.get("quantization")])),
         "Prompts": f"{info.set_name}: {info.prompts:,} prompts, {groups}",
         "Chat template": "yes" if source["chat"] else "no",
         "BOS added": "yes" if source["prepend_bos"] else "no",

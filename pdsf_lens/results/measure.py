@@ -45,7 +45,9 @@ class Caption:
 def _narrow(frame: pd.DataFrame, column: str, wanted: Names, usual: Sequence[str]) -> pd.DataFrame:
     """The wanted rows, every row for `"all"`, and by default the usual ones that are there."""
     if wanted is None:
-        return frame[frame[column].isin(usual)] if usual else frame
+        return (
+            frame[frame[column].isin(usual)] if usual and frame[column].isin(usual).any() else frame
+        )
     return frame if wanted == "all" else pick(frame, column, wanted)
 
 

@@ -41,7 +41,7 @@ class _LazyModel:
 
     @cached_property
     def source(self) -> ModelSource:
-        return locate(self.name)
+        return locate(self.name, self.options)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -60,6 +60,7 @@ def _folder(model: _LazyModel, task: Task) -> str:
     """Where the device ran is left out: it changes results by rounding alone."""
     decisive = {
         "model": [model.name, model.fingerprint, model.options["dtype"]],
+        "quantization": model.options.get("quantization_config"),
         "prompts": task.prompts.to_dict(),
         "settings": asdict(task.settings),
         "version": version("pdsf-lens"),
@@ -68,13 +69,19 @@ def _folder(model: _LazyModel, task: Task) -> str:
     return f"runs/{_slug(model.name)}/{_slug(task.name)}-{key}"
 
 
+def _whole(page: Path) -> bool:
+    """Whether a page is there, with its end and with no stretch that a crash has zeroed."""
+    content = page.read_bytes() if page.exists() else b""
+    return content.rstrip().endswith(b"</html>") and bytes(64) not in content
+
+
 def _run(model: _LazyModel, task: Task, study: Path, say: Say) -> JobStatus:
     if model.error:
         return JobStatus(model.name, task.name, error=model.error)
     try:
         folder = _folder(model, task)
         findings = run_task(model.name, lambda: model.loaded, task, say, study / folder)
-        if not (page := study / folder / REPORT).exists():
+        if not _whole(page := study / folder / REPORT):
             write_atomically(page, render([findings]))
     except ModelError as error:
         model.error = one_line(error)

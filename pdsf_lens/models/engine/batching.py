@@ -39,14 +39,16 @@ def row_limit(model: Model, positions: int) -> int:
     return max(1, budget // (positions * per_position * model.dtype.itemsize + 8 * cfg.d_vocab))
 
 
-def plan(lengths: Sequence[int], limit: Callable[[int], int]) -> list[Indices]:
-    """Batches in order of length. `limit` gives the most prompts for a batch of some length."""
+def plan(
+    lengths: Sequence[int], limit: Callable[[int], int], kind: Callable[[int], object]
+) -> list[Indices]:
+    """Batches in order of length, each of one `kind` of length and at most `limit` prompts."""
     batches: list[list[int]] = []
     limits = {length: limit(length) for length in set(lengths)}
     for index in np.argsort(lengths, kind="stable"):
-        length = lengths[index]
-        similar = batches and length <= 2 * lengths[batches[-1][0]] + PADDING_SLACK
-        if not similar or len(batches[-1]) >= limits[length]:
+        length, first = lengths[index], lengths[batches[-1][0] if batches else index]
+        similar = length <= 2 * first + PADDING_SLACK and kind(length) == kind(first)
+        if not (batches and similar) or len(batches[-1]) >= limits[length]:
             batches.append([])
         batches[-1].append(int(index))
     return [np.array(batch) for batch in batches]

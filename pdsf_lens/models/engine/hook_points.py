@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pdsf_lens.errors import Refusal
-from pdsf_lens.models.adapter import Model, Resid
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.passes import Callbacks, Pass, Rows
 from pdsf_lens.models.modules import without_hooks
+from pdsf_lens.models.taps import Resid
 from pdsf_lens.models.tokenizing import Ids, pad, stop_tokens
 
 Hook = tuple[str, Callable[..., Tensor | None]]

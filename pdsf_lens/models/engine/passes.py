@@ -11,8 +11,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from pdsf_lens.models.adapter import Model, Resid, Taps
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.batching import Indices
+from pdsf_lens.models.taps import Resid, Taps
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from pdsf_lens.models.adapter import KnownResid, Model, Resid, Taps
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.batching import Indices, in_batches, pass_tokens, plan
 from pdsf_lens.models.engine.cache import Cache, KeyValues
+from pdsf_lens.models.taps import KnownResid, Resid, Taps
 from pdsf_lens.models.tokenizing import Ids, pad
 from pdsf_lens.progress import progress
 
@@ -97,15 +98,20 @@ class BatchReader:
     def __init__(self, model: Model, ids: Sequence[Ids]) -> None:
         self.model, self.ids = model, ids
         shared = len(os.path.commonprefix([row[:-1] for row in ids]))
-        pays = len(ids) > 1 and shared >= MIN_OPENING
+        pays = len(ids) > 1 and shared >= MIN_OPENING and not self._past_switch(max(map(len, ids)))
         self.shared = shared if pays and model.shortcuts.share_passes else 0
         self._opening = KeyValues(self.shared)
         if self.shared:
             self._feed(*pad(model, [ids[0][: self.shared]]), self._opening, {})
 
+    def _past_switch(self, length: int) -> bool:
+        """A prompt this long must be read in one pass, beside no shorter one."""
+        return self.model.rope_switch is not None and length > self.model.rope_switch
+
     def _feed(self, tokens: Tensor, mask: Tensor, cache: KeyValues, taps: Taps) -> None:
         """Read what is not yet cached, some columns at a time."""
         passes = -(-len(tokens) * (tokens.shape[1] - cache.length) // pass_tokens(self.model))
+        passes = 1 if self._past_switch(tokens.shape[1]) else passes
         for columns in tokens[:, cache.length :].chunk(passes, dim=1):
             end = cache.length + columns.shape[1]
             self.model.run(columns, mask[:, :end], cache, taps if end == mask.shape[1] else {})
@@ -126,8 +132,9 @@ class BatchReader:
 
             return work(self._read(prompts, layers, tick))
 
+        batches = plan([len(row) for row in self.ids], limit, self._past_switch)
         with progress(total, title, "prompt") as bar:
-            for prompts, result in in_batches(plan([len(row) for row in self.ids], limit), read):
+            for prompts, result in in_batches(batches, read):
                 done += len(prompts)
                 bar.update(done - bar.n)
                 yield prompts, result

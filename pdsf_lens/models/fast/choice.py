@@ -1,42 +1,84 @@
-"""The one place that decides which fast paths a call takes."""
+"""The one place that decides which fast paths a call takes. It decides anew at every call."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import nn
-
+from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
 from pdsf_lens.models.fast import cuda_graphs, onednn
-from pdsf_lens.models.modules import has_user_hooks
-
-# What each model's forward pass has been found to allow.
-_CHECKED: WeakKeyDictionary[Any, Shortcuts] = WeakKeyDictionary()
+from pdsf_lens.models.self_check import OwnPass
 
 
-def choose(model: Model, modules: Iterable[nn.Module]) -> Shortcuts:
-    """Every shortcut that applies to the model and reproduces its own forward pass."""
-    plain = Shortcuts(onednn=onednn.AVAILABLE and model.device.type == "cpu")
-    if has_user_hooks(modules):
-        return plain
-    if model.module not in _CHECKED:
-        fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
-        tried = [fast, plain] if model.ordinary else [plain]
-        if not (passed := next((s for s in tried if _reproduces(model, s)), None)):
-            raise model.unsupported("cached decoding does not reproduce its forward pass")
-        _CHECKED[model.module] = passed
-    graphs = _CHECKED[model.module].sdpa and model.device.type in cuda_graphs.RECORDERS
-    return replace(_CHECKED[model.module], record=cuda_graphs.recorded if graphs else None)
+class fast_paths:
+    """Switch every fast path off or on, for a `with` block or, if only called, from now on.
+
+    With them off, each row takes the passes that the model's own `generate` would make. The lens
+    does that by itself while the model has hooks or modules of yours.
+
+    >>> with pdsf.fast_paths(False):
+    ...     lens.generate("Hello", max_new_tokens=2).provenance["path"]
+    'plain'
+    """
+
+    enabled = True
+
+    def __init__(self, enabled: bool) -> None:
+        self._before, fast_paths.enabled = fast_paths.enabled, bool(enabled)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        fast_paths.enabled = self._before
 
 
-def _reproduces(model: Model, shortcuts: Shortcuts) -> bool:
-    tokens, model.shortcuts = torch.arange(1, 5, device=model.device)[None], shortcuts
-    expected = model.module(tokens)[:, -1].float().to(model.device)
-    mask, cache = torch.ones_like(tokens, dtype=torch.bool), model.new_cache(tokens.shape[1])
-    model.run(tokens[:, :-1], mask[:, :-1], cache, {})
-    error = model.logits(model.run(tokens[:, -1:], mask, cache, {})[:, -1]) - expected
-    rounding = 16 * torch.finfo(model.dtype).eps * expected.norm()
-    # Non-finite weights pass here, to be reported with the layer at which they show.
-    return not error.norm() > 0.01 * (expected - expected.mean()).norm() + rounding
+@dataclass(frozen=True)
+class _Checked:
+    """What is known of a model for as long as it keeps its signature."""
+
+    signature: int
+    logit_scale: float
+    passed: dict[Shortcuts, bool] = field(default_factory=dict)
+
+
+_CHECKED: WeakKeyDictionary[Any, _Checked] = WeakKeyDictionary()
+
+
+def choose(model: Model) -> None:
+    """Give the model every shortcut that is known to be harmless and reproduces its own pass."""
+    # oneDNN only stands in for the kernel of a matrix product, so hooks cannot tell it apart.
+    kernel = onednn.AVAILABLE and model.device.type == "cpu" and not model.autocast
+    plain = Shortcuts(onednn=kernel and fast_paths.enabled)
+    fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
+    if fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
+        if _passes(model, fast):
+            graphs = fast.sdpa and model.device.type in cuda_graphs.RECORDERS
+            model.shortcuts = replace(fast, record=cuda_graphs.recorded if graphs else None)
+            return
+        if _passes(model, plain):
+            warn(
+                f"The fast path does not reproduce {model.name}, so it takes the slower plain one."
+            )
+    if not _passes(model, plain):
+        raise model.unsupported("cached decoding does not reproduce its forward pass")
+    model.shortcuts = plain
+
+
+def _passes(model: Model, shortcuts: Shortcuts) -> bool:
+    """Check the shortcuts, unless the model has passed or failed with them as it is now.
+
+    The user's hooks are kept out of the check, unless they act on the logits that it compares.
+    """
+    known = _CHECKED.get(model.module)
+    if known is None or known.signature != model.signature or shortcuts not in known.passed:
+        own = OwnPass(model.unhooked())
+        if known is None:
+            own.check_against_transformers()
+        if known is None or known.signature != model.signature:
+            known = _CHECKED[model.module] = _Checked(model.signature, own.logit_scale())
+        own = OwnPass(model) if model.outer_hooks else own
+        own.model.logit_scale = known.logit_scale
+        known.passed[shortcuts] = own.reproduced(shortcuts)
+    model.logit_scale = known.logit_scale
+    return known.passed[shortcuts]

@@ -17,9 +17,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from pdsf_lens.models.adapter import Resid, Taps
+from pdsf_lens.errors import warn
 from pdsf_lens.models.engine.cache import Heads, KeyValues
 from pdsf_lens.models.engine.streams import Stream
+from pdsf_lens.models.taps import Resid, Taps
 
 if TYPE_CHECKING:
     from pdsf_lens.models.bridged import Bridged
@@ -123,13 +124,17 @@ def recorded(stream: Stream, tapped: Collection[int], steps: int) -> Iterator[St
         yield stream
         return
     cuts = sorted({*tapped, model.n_layers - 1})
-    key = rows, capacity, cuts, [p.data_ptr() for root in model.roots for p in root.parameters()]
+    pointers = [p.data_ptr() for root in model.roots for p in root.parameters()]
+    key = rows, capacity, cuts, pointers, model.signature
     kept = _KEPT.pop(model.module, None)  # taken out while in use, in case a callback decodes too
     if kept is None or kept[0] != key:
         try:
             with torch.cuda.device(model.device if model.device.type == "cuda" else -1):
                 kept = key, StaticStep(stream, cuts, capacity)
-        except RuntimeError:  # such as a mixture of experts, whose shapes depend on the data
+        except torch.OutOfMemoryError:
+            raise  # for the batch to be halved, which says nothing of a smaller recording
+        except RuntimeError as error:  # such as a mixture of experts, whose shapes vary
+            warn(f"Steps of {model.name} cannot be recorded, so they run more slowly: {error}")
             kept = None
     try:
         if kept is not None:

@@ -43,10 +43,25 @@ def unwrapped(module: Any, configs: dict[int, Any], *, unwrap: bool = True) -> n
         for name, child in module._modules.items()
         if child is not None
     }
-    copy = replica(module, children, hooks=False)
+    copy = replica(module, children)
     if id(vars(copy).get("config")) in configs:
         vars(copy)["config"] = configs[id(copy.config)]
     return copy
+
+
+def bare(module: Any) -> Any:
+    """The Transformers model as it was before any wrapper, to check the bridge against.
+
+    A wrapper stays if it holds its own copy of some weights, which the user may have changed,
+    unless an adapter sits on the original and the copy must lack it.
+    """
+    if isinstance(module, GeneralizedComponent):
+        original = module.original_component
+        copies = set(nn.Module.parameters(module)) - set(original.parameters())
+        adapted = any(type(m).__module__.startswith("peft.") for m in original.modules())
+        return module if copies and not adapted else bare(original)
+    children = {name: bare(child) for name, child in module._modules.items() if child is not None}
+    return replica(module, children)
 
 
 def supports_sdpa(model: Any, blocks: list[Any]) -> bool:

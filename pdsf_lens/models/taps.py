@@ -1,0 +1,55 @@
+"""Taps: callbacks on the output of a model's blocks, for the length of one forward pass."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+Resid = Float[Tensor, "row pos d_model"]
+Taps = Mapping[int, Callable[[Resid], Resid]]
+"""Callbacks on `resid_post`, by layer."""
+KnownResid = tuple[int, Resid]
+"""A layer and its known `resid_post`, so that the blocks up to it need not run."""
+
+
+class Arrived(Exception):
+    """Carries the last wanted block's output past the rest of the forward pass."""
+
+
+@contextmanager
+def tapped(blocks: Sequence[nn.Module], taps: Taps) -> Iterator[None]:
+    """Run the taps as torch hooks, after the user's own."""
+    thread, busy = threading.get_ident(), False
+
+    def pdsf_tap(layer: int, block: nn.Module, inputs: Any, output: Any) -> Any:
+        nonlocal busy
+        if busy or threading.get_ident() != thread:  # a tap, or another thread, runs the model too
+            return None
+        busy = True
+        resid = taps[layer](output[0] if isinstance(output, tuple) else output)
+        busy = False
+        return (resid, *output[1:]) if isinstance(output, tuple) else resid
+
+    with ExitStack() as stack:
+        for layer in taps:
+            stack.enter_context(blocks[layer].register_forward_hook(partial(pdsf_tap, layer)))
+        yield
+
+
+def last_output(forward: Callable[[], Any], blocks: Sequence[nn.Module], taps: Taps) -> Resid:
+    """Make the model's own forward pass with the taps, and end it after the last block."""
+    last = len(blocks) - 1
+
+    def arrive(resid: Resid) -> Resid:
+        raise Arrived(taps[last](resid) if last in taps else resid)
+
+    try:
+        with tapped(blocks, {**taps, last: arrive}):
+            forward()
+    except Arrived as arrived:
+        return arrived.args[0]
+    raise RuntimeError("The model's forward pass did not reach its last block.")
