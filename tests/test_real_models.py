@@ -104,3 +104,19 @@ def test_decoding_replay_and_the_models_own_generate_agree(name):
         own = lens.model.generate(**inputs, do_sample=False, verbose=False, **steps)
     pairs = zip(own[:, inputs["input"].shape[1] :].tolist(), run.tokens["S"], strict=True)
     assert sum(a[: len(b)] == b for a, b in pairs) >= 0.9 * len(texts)
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_bfloat16_keeps_the_fast_path_and_stays_near_float32(name):
+    prompts = pdsf.prompts.narrative()[:6]
+    half, full = (pdsf.fit(pdsf.load(name, dtype=d), prompts) for d in ("bfloat16", "float32"))
+    assert half.generate(prompts[0], max_new_tokens=2).provenance["path"] == "fast"
+    found, expected = half.residuals.states, full.residuals.states
+    assert ((found - expected).norm(dim=-1) < 0.05 * expected.norm(dim=-1)).all()
+
+
+@pytest.mark.skipif(not tiny.HAS_HOOKED, reason="TransformerLens 4 has no HookedTransformer")
+def test_pythia_overflows_float16_and_is_refused():
+    model = pdsf.load("EleutherAI/pythia-70m", hooked=True, dtype="float16")
+    with pytest.raises(pdsf.Refusal, match="overflow in float16"):
+        pdsf.fit(model, pdsf.prompts.narrative()[:12])

@@ -37,7 +37,9 @@ class OwnPass:
     """The model's own forward pass over the tokens: its logits, and its last block's output."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.tokens = model, torch.arange(1, TOKENS + 1, device=model.device)[None]
+        # A run of the special tokens at either end of the vocabulary magnifies rounding.
+        spread = torch.linspace(0.05, 0.5, TOKENS, device=model.device) * model.cfg.d_vocab
+        self.model, self.tokens = model, spread.long()[None]
         self.final: Any = None
         with tapped(model.module.blocks, {model.n_layers - 1: self._keep}):
             self.logits = model.module(self.tokens)[0].float().to(model.device)

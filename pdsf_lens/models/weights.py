@@ -1,7 +1,7 @@
 """A fingerprint of a model's weights, which tells a change from a cast or a move.
 
-Writing through `.data` leaves no trace on a parameter, so every weight is read. That takes about
-as long as generating one token.
+Writing through `.data` leaves no trace on a parameter, so every weight is read. That takes no
+longer than generating one token.
 """
 
 import weakref
@@ -14,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from pdsf_lens.models.alterations import short_name
+from pdsf_lens.models.fast.onednn import linear
 
 # How far the order of summation, and so the device, moves a sketch, relative to its norm.
 SUMMATION = 1e-5
@@ -45,15 +46,17 @@ class Sketch:
         rows = weight.detach().reshape(-1, width if weight.numel() >= MIN_ROWS * width else 1)
         probe, step = _probe(rows.shape[1], rows.device), max(1, SLICE // rows.shape[1])
         pieces = [rows] if rows.dtype == torch.float32 else rows.split(step)
-        product = torch.cat([piece.float() @ probe for piece in pieces]).nan_to_num(0, 0, 0)
+        product = torch.cat([linear(probe[None], piece.float())[0] for piece in pieces])
         sample = rows[:: max(1, rows.numel() // SAMPLE)].clone()
-        return cls(weakref.ref(weight), product, sample)
+        return cls(weakref.ref(weight), product.nan_to_num(0, 0, 0), sample)
 
     def matches(self, now: "Sketch") -> bool:
         """Whether the weight is the same, or has only been rounded to half precision since."""
         if now.product.shape != self.product.shape:
             return False
-        gap, size = (now.product.to(self.product) - self.product).norm(), self.product.norm()
+        if torch.equal(product := now.product.to(self.product), self.product):
+            return True
+        gap, size = (product - self.product).norm(), self.product.norm()
         return bool(gap <= SUMMATION * size) or any(
             gap <= torch.finfo(half).eps * size + torch.finfo(half).tiny
             and not _fits(self.sample, half)
@@ -77,7 +80,11 @@ def fingerprint(modules: Mapping[str, nn.Module]) -> Fingerprint:
         for key, weight in module._parameters.items()
         if weight is not None and weight.numel() and not weight.is_meta
     }
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
         distinct = {weight: Sketch.of(weight) for weight in set(weights.values())}
     return {name: distinct[weight] for name, weight in weights.items()}
 

@@ -34,7 +34,6 @@ def linear(
         and plain
         and input.is_cpu
         and input.dtype == weight.dtype == torch.float32
-        and input.numel() > input.shape[-1]  # one row is bound by memory, whatever the kernel
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and (bias is None or bias.is_contiguous())
         and not torch.is_grad_enabled()
