@@ -58,7 +58,7 @@ def _rotation(run: Run, rank: int) -> Map:
 class Rotate(BinEdit):
     """Turn a bin's coordinates by one random rotation per prompt, the same at every step.
 
-    RunInfo the origin, which is the default, the part keeps its length. `about="mean"` turns only
+    About the origin, which is the default, the part keeps its length. `about="mean"` turns only
     what sets a prompt apart from the mean of the fitted prompts.
 
     >>> run = lens.generate(prompts, pdsf.Rotate("D"), layer=0.7, max_new_tokens=4)
