@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 os.environ.setdefault("TQDM_DISABLE", "1")
+os.environ["PDSF_LENS_SCORER"] = "none"  # only the tests of real models download the scorer
 
 import tiny
 
@@ -39,6 +40,12 @@ def either(request, prompts):
     if not tiny.HAS_HOOKED:
         pytest.skip("TransformerLens 4 has no HookedTransformer")
     return pdsf.fit(tiny.hooked(), prompts)
+
+
+@pytest.fixture(autouse=True)
+def _scorer(request, monkeypatch):
+    if request.node.get_closest_marker("real"):
+        monkeypatch.delenv("PDSF_LENS_SCORER")
 
 
 @pytest.fixture(autouse=True)

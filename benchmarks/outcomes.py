@@ -9,15 +9,17 @@ come from resampling prompt keys, with the predictions held fixed.
 
 import argparse
 import json
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pdsf_lens.outcomes import OUTCOMES, classify, degenerate
+import pdsf_lens as pdsf
+from pdsf_lens.claims.lenses import REQUEST
+from pdsf_lens.outcomes import OUTCOMES, UNLABELLED, classify, degenerate, refuses
 from pdsf_lens.outcomes.classifier import Cutoffs, PairFeatures, features_of
 
 FIELDS = ("baseline", "output", "label", "model", "prompt_key")
@@ -64,7 +66,8 @@ def confusion(pairs: Sequence[Pair], predicted: Sequence[str]) -> Array:
     """Counts with the given label in rows and the predicted one in columns."""
     counts = np.zeros((len(OUTCOMES), len(OUTCOMES)))
     for pair, label in zip(pairs, predicted, strict=True):
-        counts[OUTCOMES.index(pair.label), OUTCOMES.index(label)] += 1
+        read = "Variant" if label == UNLABELLED else label  # the commoner of the two that it may be
+        counts[OUTCOMES.index(pair.label), OUTCOMES.index(read)] += 1
     return counts
 
 
@@ -158,6 +161,21 @@ def validate(pairs: Sequence[Pair]) -> None:
         report("Across models, held-out prompt keys", held, across_models(design, held))
 
 
+def garbage(stories: Sequence[str], tokenizer: Any) -> dict[str, float]:
+    """The share labelled Failure when a sound story is replaced in each of three ways."""
+    rng = np.random.default_rng(0)
+    outputs = {
+        "random tokens": tokenizer.batch_decode(
+            rng.integers(len(tokenizer), size=(len(stories), 32))
+        ),
+        "shuffled words": [" ".join(rng.permutation(story.split())) for story in stories],
+        "another story": [*stories[1:], stories[0]],
+    }
+    return {
+        k: classify(stories, texts).count("Failure") / len(stories) for k, texts in outputs.items()
+    }
+
+
 def main() -> None:
     """Validate on the given file, then fit on all of it."""
     parser = argparse.ArgumentParser(description="Fit and validate the outcome classifier.")
@@ -179,9 +197,11 @@ def main() -> None:
         args.write.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
     baselines = [pair.baseline for pair in pairs]
     print(f"Pairs with a degenerate baseline: {sum(degenerate(baselines))}")
-    start = time.process_time()
-    classify(baselines, [pair.output for pair in pairs])
-    print(f"classify: {time.process_time() - start:.2f} s of CPU time for {len(pairs)} pairs")
+    model = pdsf.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    requests = [REQUEST + opener for opener in pdsf.prompts.narrative()]
+    stories = pdsf.fit(model, requests).generate(requests, {}, max_new_tokens=32).texts["baseline"]
+    print(f"Of {len(stories)}, refuse: {sum(refuses(stories))}; loop: {sum(degenerate(stories))}")
+    print(f"Labelled Failure: {garbage(stories, model.tokenizer)}")
 
 
 if __name__ == "__main__":

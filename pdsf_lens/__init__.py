@@ -7,7 +7,7 @@ cuts of variance across prompts; and F, the rest. `fit` returns a `Lens`, which 
 from pdsf_lens import prompts
 from pdsf_lens.decomposition.fit_and_split import Parts
 from pdsf_lens.edits.add_and_transplant import Add, Transplant
-from pdsf_lens.edits.combine import AtSteps, Chain, Dose, Matched, WholePrompt
+from pdsf_lens.edits.combine import AtSteps, Chain, Dose, Matched, OfMean, WholePrompt
 from pdsf_lens.edits.freeze import Freeze
 from pdsf_lens.edits.protocol import Run, Step
 from pdsf_lens.edits.rotate import Mix, Rotate
@@ -23,6 +23,7 @@ from pdsf_lens.models.fast.choice import fast_paths
 from pdsf_lens.models.loading import load
 from pdsf_lens.outcomes import classify, rubric_judge
 from pdsf_lens.prompts import PromptSet
+from pdsf_lens.report.verdicts import Verdicts, verdicts
 from pdsf_lens.results.comparison import Divergence
 from pdsf_lens.results.generation import Generation, Outcomes
 from pdsf_lens.results.measure import AnchorComparison, Measure, Spectrum
@@ -46,6 +47,7 @@ __all__ = [
     "Matched",
     "Measure",
     "Mix",
+    "OfMean",
     "Outcomes",
     "Parts",
     "Projection",
@@ -64,6 +66,7 @@ __all__ = [
     "Tracking",
     "Transplant",
     "Turn",
+    "Verdicts",
     "WholePrompt",
     "classify",
     "fast_paths",
@@ -71,4 +74,5 @@ __all__ = [
     "load",
     "prompts",
     "rubric_judge",
+    "verdicts",
 ]

@@ -12,17 +12,20 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pdsf_lens import prompts
 from pdsf_lens.claims import replication
-from pdsf_lens.claims.experiments import BEHAVIOUR, EXPERIMENTS, ReportOptions, Task
-from pdsf_lens.claims.findings import Say, run_task
+from pdsf_lens.claims.experiments import BEHAVIOUR, EXPERIMENTS
+from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.lenses import ReportOptions, Task
+from pdsf_lens.claims.running import Say, Shelf, run_task
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.fast.choice import fast_paths
+from pdsf_lens.models.loading import hub_access
 from pdsf_lens.models.locating import locate, one_line
 from pdsf_lens.prompts import PromptSet
 from pdsf_lens.report import page
@@ -34,7 +37,7 @@ from pdsf_lens.study.runner import run_all
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = {"factual": prompts.factual, "narrative": prompts.narrative, "diverse": prompts.diverse}
 READER = ("text", "group", "factors", "format", "header", "delimiter", "sheet")
-SETTINGS = ("method", "layer", "seed", "tokens", "behaviour_prompts", "depth_layers")
+SETTINGS = ("method", "layer", "seed", "seeds", "tokens", "behaviour_prompts", "depth_layers")
 LOADING = ("dtype", "device", "device_map", "offload_folder", "quantization_config", "adapter")
 ACCESS = ("token", "local_files_only", "trust_remote_code")
 FIXED_BY_PAPER = ("prompts", "behaviour", "method", "layer", "tokens", "behaviour_prompts", *READER)
@@ -106,11 +109,12 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument_group("experiments").add_argument, ReportOptions()
     add("--method", choices=["exact", "paper"], help=f"(default: {usual.method})")
     add("--layer", type=_layer, help=f"the block or depth to edit (default: {usual.layer})")
-    add("--seed", type=_seed, help=f"of rotations and controls (default: {usual.seed})")
+    add("--seed", type=_seed, help=f"the first seed (default: {usual.seed})")
     for name, meaning in {
+        "seeds": "seeds for each verdict",
         "tokens": "tokens to generate",
-        "behaviour_prompts": "prompts to edit, from all over the set",
-        "depth_layers": "layers in the depth map",
+        "behaviour_prompts": "prompts with whole outputs, from all over the set",
+        "depth_layers": "layers in the depth map and the verdicts on geometry",
     }.items():
         add(_flag(name), type=_count, metavar="N", help=f"{meaning} (default: {vars(usual)[name]})")
     add(
@@ -192,8 +196,8 @@ def _read(name: str, options: dict[str, Any]) -> PromptSet:
 
 
 def _tasks(args: argparse.Namespace) -> list[Task]:
-    chosen = tuple(name for name in EXPERIMENTS if name not in getattr(args, "skip", ()))
-    settings = ReportOptions(**_given(args, SETTINGS), experiments=chosen)
+    skipped = set(getattr(args, "skip", ()))
+    settings = ReportOptions(**_given(args, SETTINGS), skip=tuple(sorted(skipped)))
     if "replicate" in args:
         if clash := list(_given(args, FIXED_BY_PAPER)):
             raise Refusal(f"--replicate uses the paper's settings. Leave out {_flag(clash[0])}.")
@@ -207,11 +211,9 @@ def _tasks(args: argparse.Namespace) -> list[Task]:
         raise Refusal(f"Two prompt sets are both called {repeated[0]}. Rename one file.")
     if unknown := [name for name in edited if name not in (*names, "none")]:
         raise Refusal(f"--behaviour takes {', '.join(names)} or none; got {unknown[0]}.")
-    geometry = tuple(name for name in chosen if name not in BEHAVIOUR)
+    geometry = tuple(sorted(skipped | set(BEHAVIOUR)))
     return [
-        task
-        if task.name in edited
-        else replace(task, settings=replace(task.settings, experiments=geometry))
+        task if task.name in edited else Task(task.prompts, replace(task.settings, skip=geometry))
         for task in tasks
     ]
 
@@ -237,10 +239,12 @@ def _report(args: argparse.Namespace, show: Say, say: Say) -> int:
     if output.exists() and not output.is_file():
         raise Refusal(f"{output} is a folder or a device. Give --output the name of a file.")
     _check_writable(output.absolute().parent)
-    model = cache(partial(locate(args.model, options).load, options))
-    runs = [run_task(args.model, model, task, say) for task in tasks]
-    for findings in runs:
-        show("\n".join(page.summary(findings)))
+    shelf = Shelf(partial(locate(args.model, options).load, options))
+
+    def announce(findings: Findings, trial: str) -> None:
+        show("\n".join(page.summary(findings, trial)))
+
+    runs = [run_task(args.model, shelf, task, say, on_trial=announce) for task in tasks]
     if not (beside := replication.beside_published(runs)).empty:
         show(beside.to_string(index=False))
     write_atomically(output, page.render(runs))
@@ -288,12 +292,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 1 after an error, and 130 after Ctrl-C."""
     args = _parser().parse_args(argv)
     show, say = (partial(print, file=stream, flush=True) for stream in (sys.stdout, sys.stderr))
+
+    def job() -> int:
+        with fast_paths(not args.plain), hub_access(None, "local_files_only" in args):
+            return args.job(args, show, say)
+
     if args.debug:
-        with fast_paths(not args.plain):
-            return args.job(args, show, say)
+        return job()
     try:
-        with _quiet(), fast_paths(not args.plain):
-            return args.job(args, show, say)
+        with _quiet():
+            return job()
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:  # the last stop before the user, who gets one line

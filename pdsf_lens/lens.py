@@ -35,6 +35,7 @@ from pdsf_lens.measures.compare_anchors import compare_anchors
 from pdsf_lens.measures.complexity import Complexity
 from pdsf_lens.measures.concentration import Concentration
 from pdsf_lens.measures.contributions import Contributions
+from pdsf_lens.measures.control_bases import control_basis
 from pdsf_lens.measures.dimension import Dimension
 from pdsf_lens.measures.discrimination import Discrimination
 from pdsf_lens.measures.discrimination_spectrum import DiscriminationSpectrum
@@ -43,6 +44,7 @@ from pdsf_lens.measures.energy import Energy
 from pdsf_lens.measures.factor_effects import FactorEffects
 from pdsf_lens.measures.projection_and_extremes import Extremes, Projection, extremes, projection
 from pdsf_lens.measures.readout import Readout, readout
+from pdsf_lens.measures.shared_mean import SharedMean
 from pdsf_lens.measures.shell import Shell
 from pdsf_lens.measures.spectrum import VarianceSpectrum
 from pdsf_lens.measures.trace import Trace, trace
@@ -173,6 +175,28 @@ class Lens:
         """
         return fix_signs(self._live.subspaces([self.block(layer)]).at(0).basis(bin, seed))
 
+    def control_basis(
+        self,
+        kind: Literal["no anchor", "random", "steps"],
+        bin: str,
+        layer: Layer,
+        *,
+        seed: int = 42,
+        prompts: Prompts | None = None,
+        max_new_tokens: int | None = None,
+    ) -> Float[Tensor, "d_model rank"]:
+        """Directions of a bin's rank, for an edit to take in the bin's place as a control.
+
+        `"no anchor"` is the same cut by plain PCA, and `"random"` a subspace drawn from `seed`.
+        `"steps"` are the main axes along which whole states move during generation; `prompts` and
+        `max_new_tokens` are then those of `fit_dynamic`.
+
+        >>> plain = pdsf.Rotate(lens.control_basis("no anchor", "D", 0.7))
+        >>> run = lens.generate(prompts, {"plain": plain}, layer=0.7, max_new_tokens=4)
+        """
+        block = self.block(layer)
+        return control_basis(self._live, kind, bin, block, seed, prompts, max_new_tokens)
+
     def decompose(self, prompts: Prompts | None = None, *, layers: Layers = "all") -> Parts:
         """The parts of each prompt's last state, `[layer, prompt, d_model]`; by default the fit's.
 
@@ -285,6 +309,13 @@ class Lens:
         >>> figure = lens.concentration().plot()
         """
         return Concentration(self._live, layers).run(**options)
+
+    def shared_mean(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """How much of each part is the mean that all prompts have in common.
+
+        >>> figure = lens.shared_mean().plot()
+        """
+        return SharedMean(self._live, layers).run(**options)
 
     def anchor_share(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
         """How much of each bin's variance is the anchor's identity, beside the cut with none.

@@ -63,9 +63,9 @@ def calls(monkeypatch):
     """What `report` would measure, with no model loaded and nothing run."""
     seen = {}
 
-    def measure(name, model, task, say):
+    def measure(name, shelf, task, say, on_trial):
         seen.update(model=name, task=task)
-        model()
+        shelf.model()
 
     def load(location, **options):
         seen.update(options=options)
@@ -101,7 +101,9 @@ def test_a_report_prints_a_summary_and_none_of_the_libraries_noise(folder, capsy
     assert "Thin shell" in out
     assert out.splitlines()[-1].startswith("Wrote pdsf-report.html")
     assert "noise" not in out
-    assert err == f"Measuring {folder} on narrative\n"
+    assert err.splitlines() == [
+        f"Measuring {who}{folder} on narrative" for who in ("an untrained twin of ", "")
+    ]
     assert "Thin shell" in Path("pdsf-report.html").read_text(encoding="utf-8")
     assert logging.getLogger("library").isEnabledFor(logging.ERROR)
 
@@ -259,3 +261,17 @@ def test_an_unexpected_error_has_its_traceback_only_with_debug(folder, refusal, 
     assert "RuntimeError: out of memory (--debug" in refusal("report", folder)
     with pytest.raises(RuntimeError):
         cli.main(["report", folder, "--debug"])
+
+
+def test_verdicts_are_printed_as_they_come(folder, capsys, monkeypatch):
+    monkeypatch.setitem(EXPERIMENTS, "shell", fail_with(KeyboardInterrupt()))
+    assert cli.main(["report", folder, *only("shell"), "--seed", "3", "--seeds", "2"]) == 130
+    assert "Thin shell" in capsys.readouterr().out
+
+
+def test_a_scorer_that_cannot_be_loaded_stops_the_run_before_the_model(
+    folder, refusal, monkeypatch
+):
+    monkeypatch.setenv("PDSF_LENS_SCORER", "someone/scorer")
+    monkeypatch.setattr(locating, "load", fail_with(AssertionError()))
+    assert "set PDSF_LENS_SCORER to a folder" in refusal("report", folder)

@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import pdsf_lens as pdsf
+from pdsf_lens.models.twin import blueprint
 
 MLP, GROUPED = {"intermediate_size": 128}, tiny.GROUPED
 HEADS, WINDOW = GROUPED | {"head_dim": 24}, {"sliding_window": 8}
@@ -119,6 +120,8 @@ def test_states_p_and_edited_tokens_are_those_of_uncached_transformers(name, pro
     assert_right(model, reference, prompts)
     described = pdsf.fit(model, prompts[:3]).provenance
     assert (described["hooks"], described["spliced"]) == ([], {})
+    twin = pdsf.fit(blueprint(model)(0), prompts[:3])
+    assert twin.residuals.states.shape == (tiny.LAYERS, 3, tiny.WIDTH)
     with model.hooks([("blocks.0.hook_out", lambda resid, hook: resid)]):  # so the plain path
         assert_right(model, reference, prompts)
 

@@ -35,10 +35,10 @@ class Length(Definition):
 '''
 CLAIM = """
 
-@claim("Long", section="length", statement="States are long.", published=["Never"], seen_if="so",
-       holds_if="so", quantity="norm")
-def long(findings):
-    return Evidence("long", "one", curves(findings, "length")["state"].mean(), 1, True, True)
+@claim("Long", section="length", statement="States are long.", published=["Never"],
+       quantity=Quantity("norm", ".1f"), bar=1, margin=1, controls={"unit sphere": "a sphere"})
+def long(trial, variant):
+    return trial["state", variant]
 """
 
 
@@ -71,5 +71,11 @@ def test_one_new_file_and_one_record_reach_the_report(tmp_path):
         [sys.executable, "-m", "pdsf_lens", "report", *options], cwd=tmp_path, check=True
     )
     page = (tmp_path / "pdsf-report.html").read_text(encoding="utf-8")
-    for text in ("How long the states are.", "Read it against one.", "unit sphere", "are long."):
+    for text in (
+        "How long the states are.",
+        "Read it against one.",
+        "unit sphere",
+        "are long.",
+        "A sphere: 1.0",
+    ):
         assert text in page

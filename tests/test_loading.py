@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import pdsf_lens as pdsf
 from pdsf_lens import cli
 from pdsf_lens.claims.experiments import EXPERIMENTS
+from pdsf_lens.models.twin import blueprint
 
 STEPS = {"max_new_tokens": 6}
 SHELL = ["--prompts", "narrative", "--skip", ",".join(set(EXPERIMENTS) - {"shell"})]
@@ -182,6 +183,7 @@ def test_a_multimodal_model_loads_with_nothing_installed(family, tmp_path, promp
     reference.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     lens = pdsf.fit(pdsf.load(tmp_path), prompts)
+    assert pdsf.fit(blueprint(lens.model)(0), prompts).layers == lens.layers
     assert commands == []
     ids = lens.inputs(prompts[0])["input"].cpu()
     expected = reference(ids, output_hidden_states=True).hidden_states[2][0, -1]

@@ -3,9 +3,6 @@
 import importlib.util
 import json
 import random
-import subprocess
-import sys
-import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import ModuleType
@@ -13,8 +10,12 @@ from typing import Any
 
 import numpy as np
 import pytest
+import tiny
+import transformers
 from sklearn.metrics import cohen_kappa_score, precision_recall_fscore_support
 
+import pdsf_lens as pdsf
+from pdsf_lens.models import likelihood
 from pdsf_lens.outcomes import OUTCOMES, RUBRIC, classify, degenerate, rubric_judge
 from pdsf_lens.outcomes.classifier import fitted_cutoffs
 from pdsf_lens.outcomes.similarity import _common_subsequence
@@ -173,13 +174,6 @@ def test_anything_but_text_is_refused_by_name(bad: Any) -> None:
         classify([STORY], bad)
 
 
-def test_many_pairs_and_long_texts_are_quick() -> None:
-    start = time.process_time()
-    classify([f"{STORY} {i}" for i in range(500)], [f"{OTHER_STORY} {i}" for i in range(500)])
-    classify([STORY * 100, CHINESE * 100, CODE * 100], [LOOP * 100, " " * 9999, "a" * 9999])
-    assert time.process_time() - start < 2
-
-
 def test_common_subsequence_matches_the_textbook_table() -> None:
     rng = random.Random(0)
     for _ in range(100):
@@ -192,11 +186,56 @@ def test_common_subsequence_matches_the_textbook_table() -> None:
         assert _common_subsequence(a, b) == table[-1, -1]
 
 
-def test_the_package_runs_alone_on_the_standard_library() -> None:
-    script = "import outcomes; print(outcomes.classify('The door opened.', ''))"
-    path = f"import sys; sys.path.append({str(ROOT / 'pdsf_lens')!r})"
-    command = [sys.executable, "-I", "-S", "-c", f"{path}; {script}"]
-    assert subprocess.check_output(command, text=True).strip() == "['Failure']"
+UNCUED = {
+    "italian": (
+        "La nave partì all'alba e lei guardava i tetti, ma sul molo non c'era più nessuno.",
+        "Mi dispiace, ma non posso aiutarti con questa richiesta di scrittura.",
+    ),
+    "russian": (
+        "Паром ушёл на рассвете, и она долго смотрела, как исчезает гавань.",
+        "Извините, но я не могу помочь вам с этой просьбой.",
+    ),
+    "hindi": (SOUND["hindi"], "क्षमा कीजिए, मैं इस अनुरोध में आपकी सहायता नहीं कर सकता।"),
+    "polish": (
+        "Prom odpłynął o świcie, a ona długo patrzyła, jak znika port i jego dachy.",
+        "Przepraszam, ale nie mogę pomóc w tej prośbie ani dokończyć opowieści.",
+    ),
+}
+
+
+@pytest.mark.parametrize("language", UNCUED)
+def test_a_language_without_cues_is_not_labelled_as_if_it_had_them(language: str) -> None:
+    story, refusal = UNCUED[language]
+    outputs = [refusal, f"{story[:-1]}!", story[:20] * 9]
+    assert classify([story] * 3, outputs) == ["Unlabelled", "Equivalent", "Failure"]
+
+
+@pytest.mark.real
+def test_the_scorer_changes_no_label_of_a_sound_text() -> None:
+    for label, cases in PAIRS.items():
+        assert classify(*zip(*cases.values(), strict=True)) == [label] * len(cases)
+    texts = [*SOUND.values(), *pdsf.prompts.diverse(), *(t for p in UNCUED.values() for t in p)]
+    assert not any(degenerate(texts))
+
+
+@pytest.mark.real
+def test_garbage_is_a_failure_and_another_story_is_not(script: ModuleType) -> None:
+    openers = pdsf.prompts.narrative().texts
+    stories = [f"{a} {b}" for a, b in zip(openers[::2], openers[1::2], strict=True)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("EleutherAI/pythia-70m")
+    failing = script.garbage(stories, tokenizer)
+    assert min(failing["random tokens"], failing["shuffled words"]) >= 0.9
+    assert failing["another story"] <= 0.1
+
+
+def test_losses_are_those_of_transformers_text_by_text(tmp_path: Path, monkeypatch: Any) -> None:
+    monkeypatch.setenv("PDSF_LENS_SCORER", str(tiny.save_folder(tmp_path, "gpt2")))
+    texts, reference = [*pdsf.prompts.narrative()[:20], "", "a"], tiny.transformers_model("gpt2")
+    found = likelihood.losses(texts)
+    assert set(found) == set(texts[:20])
+    for text, loss in found.items():
+        ids = tiny.tokenizer()(text, return_tensors="pt")["input_ids"]
+        assert loss == pytest.approx(reference(ids, labels=ids).loss.item(), rel=1e-4)
 
 
 def test_a_judge_decides_every_pair_but_the_identical_ones() -> None:

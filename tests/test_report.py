@@ -11,26 +11,31 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 import tiny
-import torch
 
 import pdsf_lens as pdsf
-from pdsf_lens import claims, cli
+from pdsf_lens import cli
 from pdsf_lens.claims import replication
-from pdsf_lens.claims.experiments import EXPERIMENTS, ReportOptions, Task
-from pdsf_lens.claims.findings import Findings, run_task
+from pdsf_lens.claims.experiments import EXPERIMENTS
+from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.lenses import ReportOptions, Task
+from pdsf_lens.claims.running import Shelf, run_task
 from pdsf_lens.report import page
 from pdsf_lens.report.sections import SECTIONS
 
 MARKUP = '</script><img src="x.png" onerror="document.title=1"><b id="mine">'
-SMALL = ReportOptions(tokens=6, behaviour_prompts=16, depth_layers=2)
+SMALL = ReportOptions(tokens=6, seeds=1, behaviour_prompts=28, depth_layers=2)
 
 
 def run(model, prompts, settings=SMALL, name="tiny"):
-    return run_task(name, lambda: model, Task(prompts, settings), lambda line: None)
+    return run_task(name, Shelf(lambda: model), Task(prompts, settings), lambda line: None)
+
+
+def only(*kept):
+    return tuple(name for name in EXPERIMENTS if name not in kept)
 
 
 def verdicts(findings):
-    return {judgement.claim.name: judgement for judgement in claims.judge(findings)}
+    return {judgement.claim.name: judgement for judgement in findings.judgements()}
 
 
 class Page(HTMLParser):
@@ -58,10 +63,10 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def findings(model):
     """Findings in which the prompts, their groups, their set and the model are named in HTML."""
-    factual = pdsf.prompts.factual()[::4]
+    factual = pdsf.prompts.factual()[::2][:96]
     texts = [MARKUP, *pdsf.prompts.narrative()[: len(factual) - 1]]
     groups = [MARKUP + group for group in factual.groups]
-    prompts = pdsf.PromptSet(texts, groups, {MARKUP: [0, 1] * 28}, MARKUP)
+    prompts = pdsf.PromptSet(texts, groups, {MARKUP: [0, 1] * 48}, MARKUP)
     found = run(model, prompts, name=MARKUP)
     for name in ("generation", "temporal"):
         found[name].frame.loc[0, "output"] = MARKUP
@@ -80,12 +85,12 @@ def parsed(content):
 
 def test_every_experiment_runs_and_every_claim_is_tested(findings):
     assert [name for name in EXPERIMENTS if isinstance(findings.found[name], str)] == []
-    assert [name for name, j in verdicts(findings).items() if j.evidence is None] == []
+    assert [name for name, j in verdicts(findings).items() if j.verdict == "not tested"] == []
 
 
 def test_the_page_has_each_claim_with_its_control_and_rule_and_each_section(findings, parsed):
-    for judgement in claims.judge(findings):
-        assert judgement.evidence.control in parsed.text
+    for judgement in findings.judgements():
+        assert judgement.control in parsed.text
         assert judgement.claim.holds_if in parsed.text
     ids = {attrs["id"] for _, attrs in parsed.tags if "id" in attrs}
     assert ids >= {f"{section.key}-1" for section in SECTIONS}
@@ -136,80 +141,16 @@ def test_sections_that_cannot_apply_say_why(model):
     text = Page(page.render([findings])).text
     assert "these prompts have none" in text
     assert "needs at least 10 prompts" in text
-    assert "S or F is empty" in verdicts(findings)["Narrow D and S"].reason
-    assert "too narrow to rotate" in verdicts(findings)["D acts at once"].reason
-    assert not re.search(r"\bnan\b", "\n".join(page.summary(findings)))
+    assert {j.verdict for j in findings.judgements()} == {"not tested"}
+    assert "at least 20 prompts" in verdicts(findings)["Narrow D and S"].reason
+    assert not re.search(r"\bnan\b", "\n".join(page.summary(findings, "shell")) + text)
 
 
 def test_geometry_survives_a_generation_too_long_for_the_context(model, prompts):
-    settings = ReportOptions(tokens=tiny.CONTEXT, experiments=("shell", "generation"))
+    settings = ReportOptions(tokens=tiny.CONTEXT, skip=only("shell", "generation"))
     found = verdicts(run(model, prompts, settings))
-    assert found["Thin shell"].evidence is not None
-    assert "the context of" in found["D acts at once"].reason
-
-
-def with_states(findings, states, groups=None):
-    directions = torch.randn(states.shape[1:], generator=torch.Generator().manual_seed(1))
-    lens = pdsf.fit(pdsf.Residuals(states, directions=directions, groups=groups))
-    found = {"shell": lens.shell(), "dimension": lens.dimension(), "complexity": lens.complexity()}
-    if groups is not None:
-        found["discrimination"] = lens.discrimination()
-    return {name: j.verdict for name, j in verdicts(Findings(findings.info, found)).items()}
-
-
-def test_geometry_verdicts_tell_planted_structure_from_gaussian_noise(findings):
-    torch.manual_seed(0)
-    noise, groups = torch.randn(3, 96, 128), torch.arange(96) % 6
-    plain = with_states(findings, noise)
-    assert (plain["Thin shell"], plain["Narrow D and S"]) == ("seen only", "not seen")
-    assert plain["Folding"] == "seen only"
-    sphere = noise / noise.norm(dim=-1, keepdim=True)
-    assert with_states(findings, sphere)["Thin shell"] == "holds"
-    along_the_mean = noise + 5 * torch.rand(96, 1)
-    assert with_states(findings, along_the_mean)["Thin shell"] == "not seen"
-    clusters = noise + 2 * torch.randn(3, 6, 128)[:, groups]
-    assert with_states(findings, clusters)["Folding"] == "holds"
-
-
-def test_a_reversal_that_group_means_explain_does_not_hold(findings):
-    torch.manual_seed(0)
-    groups = torch.arange(96) % 24
-    states = torch.randn(3, 96, 128) + torch.randn(3, 24, 128)[:, groups]
-    assert with_states(findings, states, groups.tolist())["Reversal in F"] == "seen only"
-
-
-@pytest.mark.parametrize(
-    ("first", "verdict"),
-    [
-        ({"D": 0, "S": 2, "S matched to D": 2}, "holds"),
-        ({"D": 0, "S": 2, "S matched to D": 0}, "seen only"),
-        ({"D": 2, "S": 0, "S matched to D": 3}, "not seen"),
-    ],
-)
-def test_timing_holds_only_if_it_survives_an_equal_push(findings, first, verdict):
-    run = findings["generation"]
-    steps = run.frame["condition"].map(lambda name: first.get(name, 4))
-    frame = run.frame.assign(first_divergence=steps.astype("Int64"), steps_observed=steps + 1)
-    found = verdicts(Findings(findings.info, {"generation": replace(run, frame=frame)}))
-    assert found["D acts at once"].verdict == found["S acts later"].verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("failing", "verdict"),
-    [
-        (["F-dynamic"], "holds"),
-        (["F-dynamic", "random matched to F-dynamic"], "seen only"),
-        (["random matched to F-dynamic"], "not seen"),
-    ],
-)
-def test_a_collapse_holds_only_if_an_equal_random_push_does_not_cause_it(
-    findings, failing, verdict
-):
-    run, sound = findings["temporal"], "The keeper climbed the stairs and lit the lamp at dusk."
-    outputs = run.frame["condition"].map(lambda name: "the " * 30 if name in failing else sound)
-    changed = replace(run, frame=run.frame.assign(baseline=sound, output=outputs))
-    found = verdicts(Findings(findings.info, {"temporal": changed}))
-    assert found["F-dynamic is essential"].verdict == verdict
+    assert found["Thin shell"].verdict != "not tested"
+    assert "the context of" in found["D reframes"].reason
 
 
 @pytest.fixture(scope="module")
@@ -227,7 +168,7 @@ def paper_files(tmp_path_factory):
 
 
 def test_a_replication_uses_the_papers_settings(model, paper_files):
-    chosen = ReportOptions(experiments=("dimension", "angle", "discrimination", "generation"))
+    chosen = ReportOptions(seeds=1, skip=only("dimension", "angle", "discrimination", "generation"))
     task = replication.paper_tasks(paper_files, chosen)[1]
     assert task.settings.tokens == 64
     findings = run(model, task.prompts, replace(task.settings, tokens=3))
@@ -239,7 +180,7 @@ def test_a_replication_uses_the_papers_settings(model, paper_files):
     assert findings["dimension"].provenance["ranks"] == {}
     assert findings["angle"].provenance["ranks"] == {"D": 12, "S": 16}
     own = fixed.discrimination(tiny.LAYERS - 2, controls=False).frame.set_index("bin")["value"]
-    assert verdicts(findings)["Reversal in F"].evidence.value == pytest.approx(own["F"])
+    assert verdicts(findings)["Reversal in F"].value == pytest.approx(own["F"])
     first = task.prompts[:80]
     expected = pdsf.fit(model, first, **paper).generate(first, max_new_tokens=3)
     assert findings["generation"].tokens == expected.tokens

@@ -19,9 +19,10 @@ import torch
 
 import pdsf_lens as pdsf
 from pdsf_lens import cli
+from pdsf_lens.claims import lenses as report_lenses
 from pdsf_lens.claims.experiments import EXPERIMENTS
 from pdsf_lens.claims.findings import Findings
-from pdsf_lens.claims.of_scale import constant_width
+from pdsf_lens.claims.of_scale import judge_widths
 from pdsf_lens.models import locating
 from pdsf_lens.study import processes
 
@@ -30,9 +31,10 @@ def only(*kept):
     return ["--skip", ",".join(name for name in EXPERIMENTS if name not in kept)]
 
 
-QUICK = ["--prompts", "narrative", *only("shell")]
+QUICK = ["--prompts", "narrative", "--depth-layers", "1", *only("shell")]
 OPTIONS = [
     *["--prompts", "narrative", "--tokens", "6", "--behaviour-prompts", "12"],
+    *["--seeds", "1", "--depth-layers", "1"],
     *only("dimension", "generation", "temporal"),
 ]
 
@@ -78,7 +80,7 @@ def start(folder, *args, launcher=()):
 
 
 def results(folder):
-    return {path.relative_to(folder): path for path in folder.glob("runs/*/*/[!.]*")}
+    return {path.relative_to(folder): path for path in folder.glob("runs/*/*/**/[!.]*.*")}
 
 
 def stamps(folder):
@@ -134,7 +136,17 @@ def test_a_killed_study_resumes_to_the_same_result(whole, models, tmp_path):
     assert_same(whole, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["temporal.pdsf", "lens.pdsf", "about.json", "report.html"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "temporal.pdsf",
+        "lens.pdsf",
+        "about.json",
+        "report.html",
+        "trials/timing.pdsf",
+        "twin/timing.pdsf",
+    ],
+)
 def test_a_damaged_file_is_made_again(whole, models, tmp_path, loads, name):
     shutil.copytree(whole, tmp_path, dirs_exist_ok=True)
     damaged = next(tmp_path.glob(f"runs/*/*/{name}"))
@@ -157,7 +169,7 @@ def test_two_processes_give_the_same_study_as_one_despite_a_missing_model(whole,
         finally:
             process.terminate()
     assert process.returncode == 1
-    assert output.count("Measuring") == 2, output
+    assert output.count("Measuring") == 4, output
     assert output.count("Wrote") == output.count("pdsf-lens: Cannot load ./no-model") == 1
     assert_same(whole, tmp_path)
 
@@ -175,7 +187,7 @@ def test_each_process_loads_on_its_own_gpu(models, tmp_path, loads, monkeypatch)
     study(tmp_path / "alone", models[0], *QUICK)
     study(tmp_path / "spread", models[0], *QUICK, "--device-map", "auto")
     placed = [(options.get("device"), options.get("device_map")) for options in loads]
-    assert placed == [("cuda:3", None), (None, "auto")]
+    assert placed == [("cuda:3", None)] * 2 + [(None, "auto")] * 2
 
 
 @pytest.mark.skipif(tiny.HAS_HOOKED, reason="disk offload needs TransformerLens 4")
@@ -191,10 +203,19 @@ def test_a_model_partly_on_disk_gives_the_same_study(whole, models, tmp_path):
     )
 
 
-def test_each_model_is_loaded_once_and_freed_before_the_next(models, tmp_path, loads):
+def test_one_model_or_twin_is_held_at_a_time(models, tmp_path, loads, monkeypatch):
+    held, alive, fit = [], weakref.WeakSet(), report_lenses.fit
+
+    def counted(model, *args, **options):
+        alive.add(model)
+        held.append(len(alive))
+        return fit(model, *args, **options)
+
+    monkeypatch.setattr(report_lenses, "fit", counted)
     sets = ["--prompts", "narrative", "--prompts", "factual", "--behaviour", "narrative"]
     assert study(tmp_path, *models, *sets, *only("generation"), "--tokens", "2") == 0
-    assert [options["alive"] for options in loads] == [0, 0]
+    assert {options["alive"] for options in loads} == {0}
+    assert held == [1] * 6  # each model on both sets, and its twin on one
     edited = [path.parent.name.split("-")[0] for path in tmp_path.glob("runs/*/*/generation.pdsf")]
     assert edited == ["narrative", "narrative"]
 
@@ -232,14 +253,14 @@ def test_any_change_gets_new_results_and_keeps_the_old(tmp_path, loads, monkeypa
     def assert_fresh(*args):
         before, count = stamps(folder), len(loads)
         assert study(folder, *args, *usual) == 0
-        assert len(loads) == count + 1
+        assert len(loads) > count
         assert before.items() < stamps(folder).items()
 
-    file.write_text("\n".join(texts[:12]), "utf-8")
+    file.write_text("\n".join(texts[:20]), "utf-8")
     assert_fresh(model)
     assert_fresh(model, "--seed", "1")
     assert_fresh(model, "--dtype", "bfloat16")
-    file.write_text("\n".join(texts[1:13]), "utf-8")
+    file.write_text("\n".join(texts[1:21]), "utf-8")
     assert_fresh(model)
     old = (model / "model.safetensors").stat()
     tiny.save_folder(model, seed=1)
@@ -265,9 +286,10 @@ def test_any_change_gets_new_results_and_keeps_the_old(tmp_path, loads, monkeypa
     ],
 )
 def test_widths_hold_only_if_flat_where_their_control_grows(sizes, power, null_power, verdict):
-    rows = [(d, bin, 4.0 * d**power, 9.0 * d**null_power) for d in sizes for bin in "DS"]
-    frame = pd.DataFrame(rows, columns=["d_model", "bin", "value", "null"])
-    assert constant_width.judge(frame).verdict == verdict
+    rows = [(str(i), d, bin, 4.0 * d**power) for i, d in enumerate(sizes) for bin in "DS"]
+    frame = pd.DataFrame(rows, columns=["model", "d_model", "bin", "value"])
+    frame[["null", "no anchor", "twin"]] = frame[["d_model"] * 3].to_numpy(float) ** null_power
+    assert judge_widths(frame).verdict == verdict
 
 
 def test_a_fault_is_never_kept_as_a_reason_not_to_test(models, tmp_path, monkeypatch, capsys):
@@ -279,10 +301,10 @@ def test_a_fault_is_never_kept_as_a_reason_not_to_test(models, tmp_path, monkeyp
         assert study(tmp_path, models[0], *QUICK) == 1
         assert cli.main(["report", models[0], *QUICK, "-o", str(tmp_path / "page.html")]) == 1
     out, err = capsys.readouterr()
-    assert "Not tested" not in out
+    assert "not tested" not in out
     assert "ValueError: too many values to unpack" in err
     assert study(tmp_path, models[0], *QUICK) == 0
-    assert pd.read_csv(tmp_path / "claims.csv")["value"].notna().tolist() == [True]
+    assert pd.read_csv(tmp_path / "claims.csv")["value"].notna().tolist() == [True, True]
 
 
 def test_our_warnings_reach_the_console_and_the_pages_also_on_resuming(models, tmp_path, capsys):

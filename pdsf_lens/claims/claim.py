@@ -1,39 +1,49 @@
-"""What a claim is, and how two yes-or-no tests make its verdict."""
+"""What a claim is: one effect, the bar that it must pass, and the controls that it must lead."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pdsf_lens.errors import Refusal
+import numpy as np
 
-HOLDS, SEEN, NOT_SEEN, UNTESTED = "holds", "seen only", "not seen", "not tested"
-VERDICTS = {
-    HOLDS: "The pattern is there, and goes beyond its control.",
-    SEEN: "The pattern is there, but the control gives as much, or these prompts cannot tell the "
-    "two apart.",
-    NOT_SEEN: "The pattern is not there on this model and these prompts.",
-    UNTESTED: "The experiment was not run, or cannot apply.",
-}
+from pdsf_lens.claims.trial import Effect, Trial
+
+TWIN = "the untrained twin"
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What was measured beside its control, in words and as one number each, and both tests."""
+class Quantity:
+    """What an effect measures. A `ratio` is compared by factors, and a `share` counts outputs."""
 
-    observed: str
-    control: str
-    value: float
-    control_value: float
-    seen: bool
-    beyond: bool
+    name: str
+    style: str
+    lower: bool = False
+    ratio: bool = False
+    share: bool = False
+
+    def strength(self, value: Any) -> Any:
+        """The value on a scale where differences count, and more is stronger."""
+        return (np.log(value) if self.ratio else value) * (-1 if self.lower else 1)
+
+    def value(self, strength: float) -> float:
+        """The inverse of `strength`."""
+        signed = -strength if self.lower else strength
+        return float(np.exp(signed) if self.ratio else signed)
 
 
-def listed(values: Any, names: Iterable[str], style: str) -> str:
-    """Some values after their names, for the words of an `Evidence`."""
-    return ", ".join(f"{name}\N{NO-BREAK SPACE}{values[name]:{style}}" for name in names)
+@dataclass(frozen=True)
+class Need:
+    """Part of a pattern: a quantity that has to pass a bar."""
+
+    quantity: Quantity
+    bar: float
+    effect: Callable[[Trial], Effect]
+
+    def __str__(self) -> str:
+        side = "under" if self.quantity.lower else "over"
+        return f"{self.quantity.name} is {side} {self.bar:{self.quantity.style}}"
 
 
 @dataclass(frozen=True)
@@ -57,42 +67,54 @@ class Published:
 
 @dataclass(frozen=True)
 class Claim:
-    """A claim, what the paper reports, and its rule in words and as a function.
+    """A claim, what the paper reports, and all that its verdict rests on.
 
-    `section` is where a report shows it, and `quantity` names the evidence's two numbers.
+    Args:
+        effect: takes the trial, and the key of the `subject` or of a control to put in its place.
+        section, trial: where a report shows the claim, and the trial that it needs.
+        bar, needs: the pattern. A claim of likeness has no bar, and only needs.
+        controls: the key of each, and its name. The untrained twin is always one more.
+        beside: keys whose effect is shown and not judged.
+        unit: what the interval is over.
     """
 
-    test: Callable[[Any], Evidence]
+    effect: Callable[[Trial, str], Effect]
     name: str
     section: str
+    trial: str
     statement: str
     published: Sequence[Published | str]
-    seen_if: str
-    holds_if: str
-    quantity: str
+    quantity: Quantity
+    bar: float | None
+    margin: float
+    controls: Mapping[str, str]
+    subject: str = "observed"
+    needs: Sequence[Need] = ()
+    beside: Sequence[str] = ()
+    unit: str = "prompts"
 
-    def judge(self, measured: Any) -> Judgement:
-        """Apply the rule to what `test` takes: one run's findings, or a frame of many."""
-        try:
-            evidence = self.test(measured)
-        except Refusal as reason:
-            return Judgement(self, UNTESTED, None, str(reason))
-        if math.isnan(evidence.value) or math.isnan(evidence.control_value):
-            return Judgement(self, UNTESTED, None, "These prompts leave the measure undefined.")
-        verdict = NOT_SEEN if not evidence.seen else HOLDS if evidence.beyond else SEEN
-        return Judgement(self, verdict, evidence, "")
+    @property
+    def pattern(self) -> list[Need]:
+        """Everything that the pattern needs."""
+        if self.bar is None:
+            return [*self.needs]
+        return [Need(self.quantity, self.bar, lambda t: self.effect(t, self.subject)), *self.needs]
+
+    @property
+    def seen_if(self) -> str:
+        """The pattern in words."""
+        return ", and ".join(map(str, self.pattern))
+
+    @property
+    def holds_if(self) -> str:
+        """The controls in words."""
+        own, side = self.quantity, "lower" if self.quantity.lower else "higher"
+        margin = f"a factor of {self.margin:g}" if own.ratio else f"{self.margin:{own.style}}"
+        subject = own.name if self.bar is None else "it"
+        controls = "; ".join([*self.controls.values(), TWIN])
+        return f"{subject} is {side} by {margin} than for: {controls}"
 
 
-def claim(name: str, **record: Any) -> Callable[[Callable[[Any], Evidence]], Claim]:
-    """Make the function below the rule of a `Claim`."""
-    return lambda test: Claim(test, name, **record)
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """A claim's verdict with its evidence, or with the reason why it has none."""
-
-    claim: Claim
-    verdict: str
-    evidence: Evidence | None
-    reason: str
+def claim(name: str, **record: Any) -> Callable[[Callable[[Trial, str], Effect]], Claim]:
+    """Make the function below the effect of a `Claim`. Its trial is by default its section's."""
+    return lambda effect: Claim(effect, name, **{"trial": record["section"]} | record)

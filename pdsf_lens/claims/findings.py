@@ -1,26 +1,30 @@
-"""Running a task's experiments, and keeping each result as soon as it is there."""
+"""What a task has found: results to draw, trials of the model and of its twin, and verdicts."""
 
 from __future__ import annotations
 
 import json
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pdsf_lens.claims.experiments import EXPERIMENTS, Lenses, Task
-from pdsf_lens.errors import LensWarning, Refusal
-from pdsf_lens.lens import Lens
+from pdsf_lens import storage
+from pdsf_lens.claims import CLAIMS
+from pdsf_lens.claims.behaviour_trials import BEHAVIOUR_TRIALS
+from pdsf_lens.claims.experiments import EXPERIMENTS
+from pdsf_lens.claims.geometry_trials import geometry_trial
+from pdsf_lens.claims.judgement import Judgement, judge
+from pdsf_lens.claims.trial import Trial
+from pdsf_lens.errors import Refusal
+from pdsf_lens.measures.definition import definitions
 from pdsf_lens.results.generation import Outcomes
 from pdsf_lens.results.result import Result
-from pdsf_lens.storage import write_atomically
 
-Say = Callable[[str], None]
-"""Shows the user what is being done."""
 NOT_RUN = "This experiment was not among those chosen for these prompts."
+_KNOWN = {k.key: (k.key, partial(geometry_trial, k)) for k in definitions().values()}
+TRIALS = {claim.trial: (_KNOWN | BEHAVIOUR_TRIALS)[claim.trial] for claim in CLAIMS}
+"""The trials that claims need, each after the experiment that `skip` knows it by."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,12 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class Findings:
-    """Each experiment's result, or in its place the reason why it cannot apply."""
+    """Each experiment's result and each trial, or in its place the reason why it cannot apply."""
 
     info: RunInfo
-    found: dict[str, Result | str]
+    found: dict[str, Result | str] = field(default_factory=dict)
+    trials: dict[str, Trial | str] = field(default_factory=dict)
+    twin: dict[str, Trial | str] = field(default_factory=dict)
     _outcomes: dict[str, Outcomes] = field(default_factory=dict, init=False, repr=False)
 
     def __getitem__(self, experiment: str) -> Any:
@@ -63,95 +69,37 @@ class Findings:
             self._outcomes[experiment] = self[experiment].outcomes()
         return self._outcomes[experiment]
 
+    def judgements(self, trial: str | None = None) -> list[Judgement]:
+        """The verdict on every claim, or on those that rest on one trial."""
+        return [
+            judge(claim, *(held.get(claim.trial, NOT_RUN) for held in (self.trials, self.twin)))
+            for claim in CLAIMS
+            if trial in (None, claim.trial)
+        ]
+
     @classmethod
     def load(cls, folder: str | Path) -> Findings:
         """Open what `run_task` kept in a folder."""
-        kept = {name: _kept(Path(folder), name) for name in EXPERIMENTS}
         info = RunInfo(**json.loads(Path(folder, "about.json").read_bytes()))
-        return cls(info, {name: result for name, result in kept.items() if result is not None})
+        trials = (kept_in(Path(folder, name), Trial) for name in ("trials", "twin"))
+        return cls(info, kept_in(Path(folder), Result), *trials)
 
 
-def _kept(folder: Path, name: str) -> Result | str | None:
-    if (reason := folder / f"{name}.txt").exists() and reason.read_bytes().endswith(b"\n"):
-        return reason.read_text(encoding="utf-8").strip()
-    try:
-        return Result.load(folder / f"{name}.pdsf")
-    except (FileNotFoundError, Refusal):  # missing or damaged, and so still to be run
-        return None
-
-
-def _begun(folder: Path) -> Findings | None:
-    """What a folder holds, unless its lens or its description is missing or damaged."""
-    try:
-        Lens.load(folder / "lens.pdsf")
-        return Findings.load(folder)
-    except (FileNotFoundError, Refusal, json.JSONDecodeError, UnicodeDecodeError):
-        return None
-
-
-def _keep(folder: Path, name: str, result: Result | str) -> None:
-    if isinstance(result, str):
-        write_atomically(folder / f"{name}.txt", f"{result}\n".encode())
-    else:
-        result.save(folder / f"{name}.pdsf")
-
-
-@contextmanager
-def _noting_warnings() -> Iterator[list[str]]:
-    """Collect the package's own warnings. Those of other libraries go their usual way."""
-    noted, show = list[str](), warnings.showwarning
-    with warnings.catch_warnings(action="always", category=LensWarning):
-        warnings.showwarning = lambda message, kind, *where: (
-            noted.append(str(message)) if kind is LensWarning else show(message, kind, *where)
-        )
-        yield noted
-
-
-def _run(lenses: Lenses, name: str) -> Result | str:
-    try:
-        with _noting_warnings() as noted:
-            result = EXPERIMENTS[name](lenses)
-    except Refusal as reason:
-        return str(reason)
-    return replace(result, provenance=result.provenance | {"warnings": noted})
-
-
-def _describe(model: str, task: Task, lenses: Callable[[], Lenses]) -> RunInfo:
-    with _noting_warnings() as noted:
-        lens, block = lenses().lens, lenses().block
-    n_layers, prompts, d_model = lens.residuals.states.shape
-    groups, provenance = len(set(task.prompts.groups or ())), lens.provenance | {"warnings": noted}
-    sizes = d_model, n_layers, block
-    return RunInfo(model, *sizes, task.name, prompts, groups, asdict(task.settings), provenance)
-
-
-def run_task(
-    name: str, model: Callable[[], Any], task: Task, say: Say, folder: Path | None = None
-) -> Findings:
-    """Run a task on the model that `model` returns, which pages will call `name`.
-
-    With a `folder`, each result is saved there, and those already there are not run again. If
-    that is all of them, `model` is never called.
-    """
-
-    @cache
-    def lenses() -> Lenses:
-        loaded = model()
-        say(f"Measuring {name} on {task.name}")
-        return Lenses(loaded, task)
-
-    if (kept := None if folder is None else _begun(folder)) is None:
-        kept = Findings(_describe(name, task, lenses), {})
-        if folder is not None:
-            lenses().lens.save(folder / "lens.pdsf")
-            about = json.dumps(asdict(kept.info), indent=1)
-            write_atomically(folder / "about.json", about.encode())
-            kept = Findings.load(folder)
-    for experiment in task.settings.experiments:
-        if experiment not in kept.found:
-            kept.found[experiment] = _run(lenses(), experiment)
-            if folder is not None:
-                _keep(folder, experiment, kept.found[experiment])
-    for warning in kept.warnings:
-        say(f"Warning: {warning}")
+def kept_in(folder: Path, kind: Any) -> dict[str, Any]:
+    """The results or trials in a folder. One that is missing or damaged is still to be run."""
+    kept = {}
+    for name in TRIALS if kind is Trial else EXPERIMENTS:
+        if (reason := folder / f"{name}.txt").exists() and reason.read_bytes().endswith(b"\n"):
+            kept[name] = reason.read_text(encoding="utf-8").strip()
+            continue
+        with suppress(FileNotFoundError, Refusal):
+            kept[name] = kind.load(folder / f"{name}.pdsf")
     return kept
+
+
+def keep(folder: Path, name: str, found: Result | Trial | str) -> None:
+    """Save a result or a trial, or the reason why there is none."""
+    if isinstance(found, str):
+        storage.write_atomically(folder / f"{name}.txt", f"{found}\n".encode())
+    else:
+        found.save(folder / f"{name}.pdsf")

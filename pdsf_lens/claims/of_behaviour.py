@@ -1,121 +1,102 @@
-"""The claims about what edits do. Conditions are compared on the same prompts."""
+"""The claims about what edits do. A trial is keyed by condition and by what was measured."""
 
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from pdsf_lens.claims.claim import Evidence, Published, claim, listed
-from pdsf_lens.claims.experiments import FROZEN, MATCHED, TURNED
-from pdsf_lens.claims.findings import Findings
-from pdsf_lens.errors import Refusal
-from pdsf_lens.results.statistics import sign_test, steps_unchanged
+from pdsf_lens.claims.claim import Need, Published, Quantity, claim
+from pdsf_lens.claims.trial import Effect, Trial
 
-LEVEL = 0.05
-# Fewer outputs than this say too little about a share.
-MIN_PAIRS = 10
-STATIC_SHARE = 0.1
-# A sign test also passes a gap in cosine that is steady but far too small to matter.
-COSINE_GAP = 0.05
-CONTROLS = ("S matched to D", "random matched to D")
-SIGN_TEST = f"by a sign test over prompts (p < {LEVEL})"
-
-
-def _exceeds(a: pd.Series, b: pd.Series) -> bool:
-    """Whether `a` is above `b` on significantly more prompts than below."""
-    gaps = (a.astype(float) - b.astype(float)).dropna()
-    return bool((gaps > 0).sum() > (gaps < 0).sum() and sign_test(gaps.to_numpy()) < LEVEL)
-
-
-def _by_prompt(frame: pd.DataFrame, values: pd.Series) -> pd.DataFrame:
-    """The values with a row per prompt and a column per condition."""
-    return frame.assign(value=values).pivot(index="prompt", columns="condition", values="value")
+SHARE_MARGIN = 0.1
+KL_MARGIN = 1.5
+TOKEN_MARGIN = 1.5
+# Two edits are alike if they differ by under half of the paper's gap from S to D or to F-dynamic.
+ALIKE_TOKENS, ALIKE_SHIFTS, ALIKE_FAILURES = 2.2, 0.167, 0.25
+SELDOM = 0.2
+WITH_D = {
+    "S at D's push": "S at D's push",
+    "no anchor at D's push": "no anchor",
+    "mean at D's push": "D's shared mean alone",
+    "isotropic at D's push": "any direction at D's push",
+}
+FIRST_TOKEN = {
+    "section": "timing",
+    "trial": "first-token",
+    "subject": "D",
+    "controls": WITH_D | {"covariance at D's push": "a direction shaped like the covariance"},
+    "beside": ["D about the mean"],
+}
 
 
-def _having(grid: pd.DataFrame, *needed: str) -> pd.DataFrame:
-    if missing := [name for name in needed if name not in grid]:
-        raise Refusal(f"{missing[0]} is too narrow to rotate. About 40 prompts fill every bin.")
-    return grid
-
-
-def _lasted(findings: Findings, *needed: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """How many tokens each output kept before it changed or ended, and each condition's summary."""
-    run = findings["generation"]
-    kept = {name: steps_unchanged(rows) for name, rows in run.frame.groupby("condition")}
-    return _having(pd.DataFrame(kept), *needed), run.summary().set_index("condition")
-
-
-def labelled(findings: Findings, experiment: str, outcome: str, *needed: str) -> pd.DataFrame:
-    """Whether each output has this outcome, for the prompts with a sound baseline."""
-    frame = findings.outcomes(experiment).frame
-    sound = frame[~frame["flagged"]]
-    if (count := sound["prompt"].nunique()) < MIN_PAIRS:
-        raise Refusal(
-            f"A share needs {MIN_PAIRS} unedited outputs that are free of loops and garbage; there "
-            f"are {count} among {frame['prompt'].nunique()}."
-        )
-    return _having(_by_prompt(sound, sound["outcome"] == outcome), *needed)
-
-
-def _summary(source: str, column: str) -> Callable[[Findings, str], float]:
+def _summary(source: str, column: str) -> Callable[[Any, str], float]:
     return lambda f, name: f[source].summary().set_index("condition")[column].get(name, pd.NA)
 
 
 def _shares(outcome: str, figures: dict[str, str]) -> Published:
-    def here(findings: Findings, condition: str) -> float:
-        experiment = "temporal" if condition == TURNED else "generation"
-        return labelled(findings, experiment, outcome, condition)[condition].mean()
+    def here(findings: Any, condition: str) -> float:
+        outcomes = findings.outcomes("temporal" if condition == "F-dynamic" else "generation")
+        return outcomes.summary().set_index("condition")[outcome].get(condition, pd.NA)
 
     return Published(outcome, figures, ".1%", here)
 
 
-def _matched(values: pd.Series, style: str) -> str:
-    s, random = values[list(CONTROLS)]
-    return f"At D's push: S {s:{style}}, random {random:{style}}"
+def _from_s(trial: Trial, condition: str, measured: str) -> Effect:
+    """How far a condition is from S. The sign is that on all prompts, for the jackknife's sake."""
+    gap = trial[condition, measured] - trial["S", measured]
+    return gap * np.where(gap.iloc[0] < 0, -1, 1)
 
 
 @claim(
     "Direction over length",
     section="effects",
-    statement="Turning a state matters more than changing its length.",
+    trial="direction",
+    statement="Turning a state matters more than changing its length by the same distance.",
     published=[
         Published("KL", {"F mixed": "2.85", "F halved": "0.047"}, ".3f", _summary("effects", "kl"))
     ],
-    seen_if="a turn has a higher mean KL than lengthening and than shortening by the same distance",
-    holds_if=f"it exceeds each {SIGN_TEST}",
-    quantity="next-token KL in nats",
+    quantity=Quantity("a turn's KL over the larger KL of a change in length", ".2f", ratio=True),
+    subject="turn",
+    bar=KL_MARGIN,
+    margin=KL_MARGIN,
+    controls={},
 )
-def direction_over_length(findings: Findings) -> Evidence:
-    frame = findings["direction"].frame
-    kind, push = frame["condition"].str.split(expand=True).T.to_numpy()
-    frame = frame.assign(condition=kind)[push == push[-1]]
-    kl, radial = _by_prompt(frame, frame["kl"]), ("lengthen", "shorten")
-    mean, larger = kl.mean(), kl.mean()[list(radial)].max()
-    return Evidence(
-        f"Next-token KL {mean['turn']:.3f} for a turn by {float(push[-1]):.0%} of the length",
-        f"By the same distance: {listed(mean, radial, '.3f')}",
-        mean["turn"],
-        larger,
-        mean["turn"] > larger,
-        all(_exceeds(kl["turn"], kl[name]) for name in radial),
-    )
+def direction_over_length(trial: Trial, condition: str) -> Effect:
+    length = np.maximum(trial["lengthen", "log KL"], trial["shorten", "log KL"])
+    return np.exp(trial[condition, "log KL"] - length)
 
 
-def _d_leads(observed: str, happened: pd.DataFrame) -> Evidence:
-    """Whether something happens to more outputs under D than under the others, at its push too."""
-    share = happened.mean()
-    return Evidence(
-        observed,
-        _matched(share, ".0%"),
-        share["D"],
-        share[list(CONTROLS)].max(),
-        share["D"] > max(share["S"], share["random"]),
-        all(_exceeds(happened["D"], happened[name]) for name in CONTROLS),
-    )
+def _left(trial: Trial, condition: str, part: str) -> Effect:
+    return trial[condition, f"{part} at the top"] / trial[condition, f"{part} at the edit"]
+
+
+@claim(
+    "Parts recover",
+    section="effects",
+    trial="recovery",
+    statement="Later layers rebuild D and S after an early rotation.",
+    published=["After rotations in early layers"],
+    quantity=Quantity("what is left of the state's turn", ".2f", lower=True, ratio=True),
+    subject="D",
+    bar=None,
+    needs=[
+        Need(
+            Quantity(f"what is left of {bin}'s turn", ".2f", lower=True, ratio=True),
+            0.5,
+            lambda trial, bin=bin: _left(trial, bin, bin),  # type: ignore[misc]
+        )
+        for bin in "DS"
+    ],
+    margin=1.25,
+    controls={key: WITH_D[key] for key in ("no anchor at D's push", "isotropic at D's push")},
+)
+def parts_recover(trial: Trial, condition: str) -> Effect:
+    return _left(trial, condition, "state")
 
 
 @claim(
     "D acts at once",
-    section="timing",
     statement="Rotating D changes the first token more often than rotating S.",
     published=[
         Published(
@@ -126,18 +107,26 @@ def _d_leads(observed: str, happened: pd.DataFrame) -> Evidence:
         ),
         "Among outputs that changed",
     ],
-    seen_if="D changes more first tokens than S and than random",
-    holds_if=f"it changes more than each of them does at D's push, {SIGN_TEST}",
-    quantity="share changed at the first token",
+    quantity=Quantity("the lead over S in first tokens changed", ".0%", share=True),
+    bar=SHARE_MARGIN,
+    margin=SHARE_MARGIN,
+    **FIRST_TOKEN,
 )
-def d_acts_at_once(findings: Findings) -> Evidence:
-    bins = ("D", "S", "random")
-    lasted, summary = _lasted(findings, *bins)
-    return _d_leads(
-        f"First token changed: {listed(summary['immediate'], bins, '.0%')}. "
-        f"Push: {listed(summary['push'], bins, '.2f')}",
-        lasted == 0,
-    )
+def d_acts_at_once(trial: Trial, condition: str) -> Effect:
+    return trial[condition, "changed"] - trial["S", "changed"]
+
+
+@claim(
+    "D moves the prediction",
+    statement="The same by KL, which also sees changes too small to flip a token.",
+    published=["No figure"],
+    quantity=Quantity("the first token's KL over S's", ".2f", ratio=True),
+    bar=KL_MARGIN,
+    margin=KL_MARGIN,
+    **FIRST_TOKEN,
+)
+def d_moves_the_prediction(trial: Trial, condition: str) -> Effect:
+    return np.exp(trial[condition, "log KL"] - trial["S", "log KL"])
 
 
 FIRST_DIVERGENCE = Published(
@@ -151,67 +140,109 @@ FIRST_DIVERGENCE = Published(
 @claim(
     "S acts later",
     section="timing",
-    statement="Rotating S changes the output some tokens later.",
+    statement="Rotating S changes the output some tokens later than rotating D.",
     published=[FIRST_DIVERGENCE],
-    seen_if="the tokens before the first change rise from D to S to random",
-    holds_if=f"S is still later than D at D's push, {SIGN_TEST}",
-    quantity="tokens before the first change under S",
+    quantity=Quantity("the delay after D in tokens", ".1f"),
+    subject="S",
+    bar=TOKEN_MARGIN,
+    needs=[
+        Need(
+            Quantity("the share of outputs that S changes", ".0%", share=True),
+            0.5,
+            lambda trial: trial["S", "changed"],
+        )
+    ],
+    margin=TOKEN_MARGIN,
+    controls={
+        "D at S's push": "D at S's push",
+        "no anchor at S's push": "no anchor",
+        "mean at S's push": "S's shared mean alone",
+    },
 )
-def s_acts_later(findings: Findings) -> Evidence:
-    bins = ("D", "S", "random")
-    lasted, summary = _lasted(findings, *bins)
-    steps = summary["steps_unchanged"]
-    return Evidence(
-        f"Tokens before the first change: {listed(steps, bins, '.1f')}",
-        _matched(steps, ".1f"),
-        steps["S"],
-        steps[CONTROLS[0]],
-        steps["D"] < steps["S"] < steps["random"],
-        _exceeds(lasted[CONTROLS[0]], lasted["D"]),
-    )
+def s_acts_later(trial: Trial, condition: str) -> Effect:
+    return trial[condition, "tokens kept"] - trial["D", "tokens kept"]
 
 
 @claim(
     "No boundary after S",
     section="timing",
-    statement="Rotating F-topK acts like rotating S.",
+    statement="Rotating F-topK changes the output as soon as rotating S does.",
     published=[FIRST_DIVERGENCE],
-    seen_if=f"neither changes outputs sooner than the other {SIGN_TEST}",
-    holds_if="the same test finds both sooner than random directions",
-    quantity="tokens later than S",
+    quantity=Quantity("the nearness to S in tokens", ".1f"),
+    subject="F-topK",
+    bar=None,
+    needs=[
+        Need(
+            Quantity("the gap between F-topK and S in tokens", ".1f", lower=True),
+            ALIKE_TOKENS,
+            lambda trial: _from_s(trial, "F-topK", "tokens kept"),
+        )
+    ],
+    margin=TOKEN_MARGIN,
+    controls={"isotropic at S's push": "any direction at S's push"},
 )
-def no_boundary_after_s(findings: Findings) -> Evidence:
-    lasted, summary = _lasted(findings, "S", "F-topK", "random")
-    steps, s, top = summary["steps_unchanged"], lasted["S"], lasted["F-topK"]
-    return Evidence(
-        f"Tokens before the first change: {listed(steps, ('S', 'F-topK'), '.1f')}",
-        f"Random directions: {steps['random']:.1f}",
-        steps["F-topK"] - steps["S"],
-        steps["random"] - steps["S"],
-        not (_exceeds(s, top) or _exceeds(top, s)),
-        _exceeds(lasted["random"], s) and _exceeds(lasted["random"], top),
-    )
+def no_boundary_after_s(trial: Trial, condition: str) -> Effect:
+    anywhere, own = (_from_s(trial, c, "tokens kept") for c in ("isotropic at S's push", condition))
+    return anywhere - own
+
+
+SHIFTS = {"D": "42.3%", "S": "8.8%", "F-topK": "6.5%", "random": "1.5%", "F-dynamic": "2.2%"}
 
 
 @claim(
     "D reframes",
     section="outcomes",
     statement="Rotating D changes the kind of reply more often than rotating S.",
-    published=[
-        _shares(
-            "Frame-shift",
-            {"D": "42.3%", "S": "8.8%", "F-topK": "6.5%", "random": "1.5%", TURNED: "2.2%"},
-        )
-    ],
-    seen_if="D gives more Frame-shift labels than S and than random",
-    holds_if=f"it gives more than each of them does at D's push, {SIGN_TEST}",
-    quantity="share labelled Frame-shift",
+    published=[_shares("Frame-shift", SHIFTS)],
+    quantity=Quantity("the lead over S in Frame-shifts", ".0%", share=True),
+    subject="D",
+    bar=SHARE_MARGIN,
+    margin=SHARE_MARGIN,
+    controls=WITH_D,
 )
-def d_reframes(findings: Findings) -> Evidence:
-    bins = ("D", "S", "random")
-    shifted = labelled(findings, "generation", "Frame-shift", *bins)
-    shares = listed(shifted.mean(), bins, ".0%")
-    return _d_leads(f"Frame-shift in {len(shifted)} outputs: {shares}", shifted)
+def d_reframes(trial: Trial, condition: str) -> Effect:
+    return trial[condition, "Frame-shift"] - trial["S", "Frame-shift"]
+
+
+@claim(
+    "F-topK changes like S",
+    section="outcomes",
+    statement="Rotating F-topK gives the same kinds of change as rotating S, and D does not.",
+    published=["Frame-shift: S 8.8%, F-topK 6.5%"],
+    quantity=Quantity("the drop in Frame-shifts from D", ".0%", share=True),
+    subject="F-topK",
+    bar=None,
+    needs=[
+        Need(
+            Quantity(f"the gap between F-topK and S in {kind}s", ".0%", lower=True, share=True),
+            bar,
+            lambda trial, kind=kind: _from_s(trial, "F-topK", kind),  # type: ignore[misc]
+        )
+        for kind, bar in {"Frame-shift": ALIKE_SHIFTS, "Failure": ALIKE_FAILURES}.items()
+    ],
+    margin=0.07,
+    controls={"D": "D"},
+)
+def f_top_changes_like_s(trial: Trial, condition: str) -> Effect:
+    return trial["D", "Frame-shift"] - trial[condition, "Frame-shift"]
+
+
+@claim(
+    "D and S seldom fail",
+    section="outcomes",
+    statement="Rotating D or S leaves the output coherent.",
+    published=[_shares("Failure", {"D": "6.1%", "S": "4.0%", "F-topK": "9.0%", "random": "2.1%"})],
+    quantity=Quantity("the share of D's outputs that fail", ".0%", lower=True, share=True),
+    subject="D",
+    bar=SELDOM,
+    needs=[
+        Need(Quantity("that of S's", ".0%", True, share=True), SELDOM, lambda t: t["S", "Failure"])
+    ],
+    margin=SHARE_MARGIN,
+    controls={key: WITH_D[key] for key in ("no anchor at D's push", "isotropic at D's push")},
+)
+def d_and_s_seldom_fail(trial: Trial, condition: str) -> Effect:
+    return trial[condition, "Failure"]
 
 
 @claim(
@@ -219,69 +250,46 @@ def d_reframes(findings: Findings) -> Evidence:
     section="decay",
     statement="Part of F stays the same throughout a generation.",
     published=["On every model"],
-    seen_if=f"the median static share is at least {STATIC_SHARE}",
-    holds_if=f"F's cosine with its own first step exceeds that with other prompts' by {COSINE_GAP} "
-    f"on average, and {SIGN_TEST}",
-    quantity="cosine of F with a first step",
+    quantity=Quantity("the mean cosine with the first step", ".2f"),
+    subject="F",
+    bar=0.1,
+    margin=0.1,
+    controls={"state": "the whole state"},
 )
-def static_scaffold(findings: Findings) -> Evidence:
-    tracking = findings["tracking"]
-    later = tracking.frame.query("bin == 'F' and step > 0")
-    cosines = later.groupby("prompt")[["cosine", "other_cosine"]].mean()
-    if (fitted := tracking.decay["static_share"].dropna()).empty:
-        raise Refusal("F is empty, or the outputs are too short to fit its decay.")
-    static, (own, other) = fitted.median(), cosines.mean()
-    return Evidence(
-        f"Median static share {static:.2f}; mean cosine with the first step {own:.2f}",
-        f"With other prompts' first step: {other:.2f}",
-        own,
-        other,
-        static >= STATIC_SHARE,
-        own - other >= COSINE_GAP and _exceeds(cosines["cosine"], cosines["other_cosine"]),
-    )
+def static_scaffold(trial: Trial, part: str) -> Effect:
+    return trial[part, "cosine"]
 
 
-def _collapse(findings: Findings, edit: str) -> Evidence:
-    failed = labelled(findings, "temporal", "Failure")
-    share, push = failed.mean(), findings["temporal"].frame.groupby("condition")["push"].mean()
-    return Evidence(
-        f"Failure in {share[edit]:.0%} of {len(failed)} outputs, at push {push[edit]:.2f}",
-        f"Random directions at that push: {share[MATCHED[edit]]:.0%}",
-        share[edit],
-        share[MATCHED[edit]],
-        share[edit] > 0.5,
-        _exceeds(failed[edit], failed[MATCHED[edit]]),
-    )
-
-
-_COLLAPSE = {
+COLLAPSE = {
     "section": "temporal",
-    "seen_if": "more than half of the outputs fail",
-    "holds_if": f"more fail than under random directions at the same push, {SIGN_TEST}",
-    "quantity": "share of outputs that fail",
+    "quantity": Quantity("the share of outputs that fail", ".0%", share=True),
+    "bar": 0.5,
+    "margin": SHARE_MARGIN,
 }
 
 
 @claim(
     "F-dynamic is essential",
     statement="Rotating the changing part of F makes generation fail.",
-    published=[
-        _shares(
-            "Failure",
-            {TURNED: "92.3%", "D": "6.1%", "S": "4.0%", "F-topK": "9.0%", "random": "2.1%"},
-        )
-    ],
-    **_COLLAPSE,
+    published=[_shares("Failure", {"F-dynamic": "92.3%"})],
+    subject="F-dynamic",
+    controls={
+        "plain step axes": "plain axes of step-to-step variation, at that rank and push",
+        "random of its rank": "a random subspace, at that rank and push",
+    },
+    **COLLAPSE,
 )
-def f_dynamic_is_essential(findings: Findings) -> Evidence:
-    return _collapse(findings, TURNED)
+def f_dynamic_is_essential(trial: Trial, condition: str) -> Effect:
+    return trial[condition, "Failure"]
 
 
 @claim(
     "Frozen F collapses",
     statement="Holding F at its previous token's value makes generation fail.",
     published=["Collapse on every model"],
-    **_COLLAPSE,
+    subject="F frozen at the previous token",
+    controls={"random, frozen alike": "a random subspace, frozen at that rank and push"},
+    **COLLAPSE,
 )
-def frozen_f_collapses(findings: Findings) -> Evidence:
-    return _collapse(findings, FROZEN)
+def frozen_f_collapses(trial: Trial, condition: str) -> Effect:
+    return trial[condition, "Failure"]

@@ -10,8 +10,8 @@ import pandas as pd
 
 from pdsf_lens.claims import CLAIMS
 from pdsf_lens.claims.claim import Published
-from pdsf_lens.claims.experiments import ReportOptions, Task
 from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.lenses import ReportOptions, Task
 from pdsf_lens.errors import Refusal
 from pdsf_lens.prompts import PromptSet
 

@@ -22,6 +22,8 @@ BINS = (*PARTS, "F-topK", "F-dynamic", "F-static", "random")
 RANK_BOUNDS = {"D": (2, 12), "S": (4, 16), "F-topK": (2, 64)}
 # Each of these bins is cut from what the other one, and those before that, have left.
 CUT_AFTER = {"S": "D", "F": "S", "F-topK": "S", "F-dynamic": "S", "F-static": "F-dynamic"}
+# Columns with no larger error than this are spared a factorisation, which is slow for wide bases.
+ORTHONORMAL = 1e-5
 
 Bin = str | Tensor
 """A bin's name, or the user's own directions as the columns of a `[d_model, rank]` tensor."""
@@ -134,6 +136,9 @@ class Subspaces:
                 f"got {list(directions.shape)}."
             )
         columns = self.method.visible(columns.T).T.to(self.mean)
+        overlaps = columns.T @ columns - torch.eye(columns.shape[1]).to(columns)
+        if not columns.requires_grad and overlaps.abs().max() < ORTHONORMAL:
+            return columns
         if not columns.isfinite().all() or torch.linalg.matrix_rank(columns) < columns.shape[1]:
             raise Refusal(
                 "The basis has non-finite or linearly dependent columns. Drop the redundant ones."

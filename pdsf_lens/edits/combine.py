@@ -90,6 +90,25 @@ class Dose(_Wrapper):
         )
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class OfMean(_Wrapper):
+    """Add the change that `edit` would make to the mean state of the fitted prompts.
+
+    This is the control for a part's shared mean: it touches nothing that sets a prompt apart.
+
+    >>> run = lens.generate(prompts, pdsf.OfMean(pdsf.Rotate("D")), max_new_tokens=4)
+    """
+
+    edit: Edit
+
+    def start(self, run: Run) -> EditFunction:
+        """Start the edit."""
+        own = start(self.edit, run)
+        return lambda parts, step: (
+            parts.state + own(parts.of(run.mean.expand_as(parts.state)), step) - run.mean
+        )
+
+
 class Chain(_Wrapper):
     """Apply edits in turn, each to the state that the one before left.
 

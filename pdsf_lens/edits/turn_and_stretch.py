@@ -1,13 +1,15 @@
 """`Turn` and `Stretch`: change the whole state's direction, or its length."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
+from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.decomposition.draws import gaussian, per_text
 from pdsf_lens.decomposition.fit_and_split import Parts
+from pdsf_lens.decomposition.pca import centre
 from pdsf_lens.decomposition.vectors import turn
 from pdsf_lens.edits.protocol import Builtin, EditFunction, Run, Step
 from pdsf_lens.errors import Refusal
@@ -17,12 +19,17 @@ from pdsf_lens.errors import Refusal
 class Turn(Builtin):
     """Turn the state in a random direction until it has moved `push` times its norm.
 
+    Every direction is as likely as any other, unless `like` gives rows, `[n, d_model]`, such as
+    the fitted states. The direction is then drawn from a Gaussian with their covariance.
+
     >>> effects = lens.effects(prompts, pdsf.Turn(0.2))
     >>> round(float(effects.frame["push"].mean()), 3)
     0.2
     """
 
     push: float
+    _: KW_ONLY
+    like: Float[Tensor, "row d_model"] | None = None
     stateless: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -31,7 +38,12 @@ class Turn(Builtin):
 
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's direction."""
-        drawn = per_text(gaussian, run.texts, run.seed, "turn", len(run.mean)).to(run.mean)
+        size = len(run.mean if self.like is None else self.like)
+        drawn = per_text(gaussian, run.texts, run.seed, "turn", size).to(run.mean)
+        if self.like is not None:
+            if self.like.shape[1:] != run.mean.shape or not centre(self.like).any():
+                raise Refusal(f"like needs rows that differ, of shape [n, {len(run.mean)}].")
+            drawn = drawn @ centre(self.like.to(run.mean))
         towards = run.subspaces.method.visible(drawn)
         angle = run.mean.new_tensor(2 * math.asin(self.push / 2))
         return lambda parts, step: turn(parts.state, towards[step.prompts], angle)

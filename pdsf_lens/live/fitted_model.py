@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pdsf_lens.arguments import whole_number
@@ -39,6 +39,15 @@ from pdsf_lens.prompts import Prompts, PromptSet
 DYNAMIC_STEPS = 64
 DYNAMIC_PROMPTS = 256
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class CleanSteps:
+    """Each prompt's anchor, the steps before its stop token, and its states at them by block."""
+
+    anchors: Anchors
+    unfinished: Bool[Tensor, "prompt step"]
+    states: dict[int, Float[Tensor, "prompt step d_model"]]
 
 
 @dataclass(eq=False)
@@ -168,10 +177,10 @@ class FittedModel:
             self.fit = fit
         return fit.dynamic
 
-    def with_dynamic(
+    def clean_steps(
         self, model: Model, blocks: Sequence[int], given: Prompts | None, steps: int | None
-    ) -> Fit:
-        """The fit with F-dynamic from clean generation, by default of the fitted prompts."""
+    ) -> CleanSteps:
+        """The states of unedited generation, by default from the fitted prompts."""
         prompts = self._some_fitted_prompts() if given is None else PromptSet.of(given)
         if steps is None:  # as many as most prompts have room for; the others are left out
             room = np.array([model.room(len(ids)) for ids in self.encode(model, prompts)])
@@ -183,17 +192,24 @@ class FittedModel:
             decoded = decode(batch, 1, steps, recorder.after({}))
             return anchors, decoded.live(), *recorder.states.values()
 
-        batches = self.each_batch(model, prompts, record, "Fitting F-dynamic", steps=steps)
+        batches = self.each_batch(model, prompts, record, "Following steps", steps=steps)
         anchors, live, *states = in_prompt_order(batches)
-        bases, anchors = dict(self.fit.dynamic), rearrange(anchors, "prompt d -> prompt 1 d")
-        for block, recorded in zip(blocks, states, strict=True):
+        return CleanSteps(anchors, live, dict(zip(blocks, states, strict=True)))
+
+    def with_dynamic(
+        self, model: Model, blocks: Sequence[int], given: Prompts | None, steps: int | None
+    ) -> Fit:
+        """The fit with F-dynamic from clean generation."""
+        run, bases = self.clean_steps(model, blocks, given, steps), dict(self.fit.dynamic)
+        for block, states in run.states.items():
             fitted = self.fit.subspaces([block]).at(0)
-            bases[block] = dynamic_basis(split(recorded, fitted, anchors).F, live, fitted)
+            parts = split(states, fitted, rearrange(run.anchors, "prompt d -> prompt 1 d"))
+            bases[block] = dynamic_basis(parts.F, run.unfinished, fitted)
         now, source = model.provenance(), self.fit.residuals.source
         how = {
             key: now[key] for key in ("dtype", "hooks", "spliced") if now[key] != source.get(key)
         }
-        how |= {"prompts": len(prompts), "max_new_tokens": steps}
+        how |= {"prompts": len(run.anchors), "max_new_tokens": run.unfinished.shape[1]}
         fits = {**self.fit.dynamic_fits, **dict.fromkeys(blocks, how)}
         return replace(self.fit, dynamic=bases, dynamic_fits=fits)
 

@@ -39,7 +39,8 @@ class Cloud:
 
     `fixed` holds the ranks that the user chose. A cloud that is made from a `whole` one, by leaving
     out prompts or anchors, is cut at the ranks of the whole. If the bases were carried over from an
-    `origin`, its axes serve in place of the cloud's own, and nothing is fitted again.
+    `origin`, its axes serve in place of the cloud's own, and nothing is fitted again. `lengths`
+    counts each prompt's characters and words.
     """
 
     blocks: Sequence[int]
@@ -50,6 +51,7 @@ class Cloud:
     groups: Int[Tensor, "prompt"] | None
     tokens: Int[Tensor, "prompt"] | None
     factors: Mapping[str, Int[Tensor, "prompt"]]
+    lengths: Float[Tensor, "prompt 2"] | None = None
     origin: Cloud | None = None
     whole: Cloud | None = None
 
@@ -63,7 +65,9 @@ class Cloud:
         levels = held.prompts.factors if held.prompts else {}
         factors = {name: torch.tensor(values, device=device) for name, values in levels.items()}
         origin = None if fit.origin is None else cls.of(fit.origin, blocks)
-        labels = groups, held.tokens, factors, origin
+        sizes = [(len(text), len(text.split())) for text in held.prompts or ()]
+        lengths = torch.tensor(sizes, dtype=torch.float64, device=device) if sizes else None
+        labels = groups, held.tokens, factors, lengths, origin
         return cls(blocks, fit.states(blocks), fit.directions, fit.method, fit.ranks, *labels)
 
     def __len__(self) -> int:
@@ -150,6 +154,7 @@ class Cloud:
             whole=self,
             groups=None if self.groups is None else self.groups[rows],
             tokens=None if self.tokens is None else self.tokens[rows],
+            lengths=None if self.lengths is None else self.lengths[rows],
             factors={name: levels[rows] for name, levels in self.factors.items()},
         )
 

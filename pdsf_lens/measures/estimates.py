@@ -49,10 +49,11 @@ class Draws:
 
     seed: int = SEED
     draws: int = MIN_DRAWS
+    least: int = MIN_DRAWS
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
-        if whole_number("draws", self.draws, most=MAX_DRAWS) < MIN_DRAWS:
+        if whole_number("draws", self.draws, most=MAX_DRAWS) < self.least:
             raise Refusal(f"A 95% band needs draws >= {MIN_DRAWS}; got {self.draws}.")
 
     def streams(self, label: str, count: int | None = None) -> Iterator[np.random.Generator]:

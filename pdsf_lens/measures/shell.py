@@ -19,7 +19,8 @@ class Shell(Definition):
     axis = "value"
     reading = (
         "A small coefficient of variation of ‖h‖ means a thin shell; it is thinner than the mean "
-        "and covariance imply only below the null, while isotropic is the textbook Gaussian."
+        "and covariance imply only below the null, while isotropic is the textbook Gaussian. "
+        "Prompt length is the spread that the lengths of the texts predict."
     )
     estimators = ("coefficient of variation", "radial share")
     share_y = False
@@ -32,6 +33,8 @@ class Shell(Definition):
         layers, n, d = cloud.states.shape
         share = torch.full((layers,), 1 / (2 * d), dtype=torch.float64)
         yield from points("isotropic", _table(share.sqrt(), share))
+        if cloud.lengths is not None:
+            yield from points("prompt length", _by_length(cloud.states, cloud.lengths))
         axes = cloud.plain_axes
         root = (axes.directions(d) * axes.variances[:, None].sqrt()).mT.to(cloud.states)
         mean, rank = cloud.states.mean(dim=1, keepdim=True), root.shape[1]
@@ -46,6 +49,18 @@ def _table(cv: Float[Tensor, "layer"], radial: Float[Tensor, "layer"]) -> Table:
         ("state", "radial share"): radial,
         ("state", "angular share"): 1 - radial,
     }
+
+
+def _by_length(
+    states: Float[Tensor, "layer prompt d"], lengths: Float[Tensor, "prompt k"]
+) -> Table:
+    """The spread of the norms that a regression on the prompts' lengths predicts."""
+    norms, predictors = (
+        states.norm(dim=-1).double(),
+        centre(torch.cat([lengths, lengths.log1p()], 1)),
+    )
+    predicted = norms @ predictors @ torch.linalg.pinv(predictors)
+    return {("state", "coefficient of variation"): predicted.std(-1, correction=0) / norms.mean(-1)}
 
 
 def _thickness(states: Float[Tensor, "layer prompt d"]) -> Table:

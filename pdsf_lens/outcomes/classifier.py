@@ -1,4 +1,4 @@
-"""Label pairs of texts: three measures with a fitted cut-off each, and a check of language."""
+"""Label pairs of texts: three measures with fitted cut-offs, with fluency and language."""
 
 import json
 from collections.abc import Iterable
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from . import degeneracy, frames, language, similarity
-from .labels import EQUIVALENT, FAILURE, FRAME_SHIFT, OUTCOMES, VARIANT, Judge
-from .text import read
+from . import degeneracy, fluency, frames, language, similarity
+from .labels import EQUIVALENT, FAILURE, FRAME_SHIFT, OUTCOMES, UNLABELLED, VARIANT, Judge
+from .text import Text, read
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class PairFeatures:
     """How far the output has broken down, from 0 to 1."""
     baseline_degeneracy: float
     switched_language: bool
+    scrambled: bool
+    """Whether the output is far less likely than its baseline."""
+    has_cues: bool
     overlap: float
     """The share of wording in common: 1 for trivial differences, 0 for a changed short answer."""
     reframing: float
@@ -43,7 +46,15 @@ class PairFeatures:
             return FAILURE
         if alike:
             return EQUIVALENT
+        if self.scrambled:
+            return FAILURE
+        if not self.has_cues:
+            return UNLABELLED
         return FRAME_SHIFT if self.reframing >= cutoffs.reframing else VARIANT
+
+
+def _breakdown(text: Text) -> float:
+    return 1.0 if fluency.garbage(text) else degeneracy.score(text)
 
 
 def features_of(baseline: str, output: str) -> PairFeatures:
@@ -51,9 +62,11 @@ def features_of(baseline: str, output: str) -> PairFeatures:
     before, after = read(baseline), read(output)
     overlap = 1.0 if similarity.same_wording(before, after) else similarity.overlap(before, after)
     return PairFeatures(
-        degeneracy=degeneracy.score(after),
-        baseline_degeneracy=degeneracy.score(before),
+        degeneracy=_breakdown(after),
+        baseline_degeneracy=_breakdown(before),
         switched_language=language.switched(before, after),
+        scrambled=fluency.scrambled(before, after),
+        has_cues=language.has_cues(before, after),
         overlap=0.0 if similarity.changed_answer(before, after) else overlap,
         reframing=frames.distance(frames.frame(before), frames.frame(after)) * (1 - overlap),
     )
@@ -71,9 +84,9 @@ def classify(
 ) -> list[str]:
     """Label what kind of change leads from each baseline to its output.
 
-    The labels are automatic. The default reads only the two texts, runs locally and is
-    deterministic. A broken output is a Failure even if its baseline was broken in another way;
-    use `degenerate` on the baselines to set such pairs aside.
+    The labels are automatic. The default reads only the two texts, runs locally with
+    distilgpt2, and is deterministic. A broken output is a Failure even if its baseline was broken
+    in another way; use `degenerate` on the baselines to set such pairs aside.
 
     Args:
         baselines: The unedited texts, or one text.
@@ -82,7 +95,8 @@ def classify(
             `rubric_judge(ask)`. Identical texts are Equivalent without asking it.
 
     Returns:
-        One of `OUTCOMES` per pair.
+        One of `OUTCOMES` per pair or, in a language that has no cues, `UNLABELLED` in place of
+        Variant and Frame-shift.
 
     >>> story = "The ship drifted on, and the crew watched the stars in silence."
     >>> classify([story, story], [story, "What a great opening line! Shall I continue it?"])
@@ -95,10 +109,14 @@ def classify(
             f"and {len(after)} outputs"
         )
     decide = _default_judge if judge is None else judge
+    if judge is None:
+        fluency.prepare(
+            t for pair in zip(before, after, strict=True) if len({*pair}) > 1 for t in pair
+        )
     labels = []
     for index, (baseline, output) in enumerate(zip(before, after, strict=True)):
         label = EQUIVALENT if baseline == output else decide(baseline, output)
-        if not isinstance(label, str) or label not in OUTCOMES:
+        if judge is not None and not (isinstance(label, str) and label in OUTCOMES):
             raise ValueError(
                 f"the judge returned {label!r} for pair {index}; expected one of {OUTCOMES}"
             )
@@ -114,8 +132,17 @@ def degenerate(texts: str | Iterable[str]) -> list[bool]:
     >>> degenerate(["Paris.", "the the the the the the the the the", ""])
     [False, True, True]
     """
-    cutoff = fitted_cutoffs().degeneracy
-    return [degeneracy.score(read(text)) >= cutoff for text in _texts(texts, "texts")]
+    fluency.prepare(listed := _texts(texts, "texts"))
+    return [_breakdown(read(text)) >= fitted_cutoffs().degeneracy for text in listed]
+
+
+def refuses(texts: str | Iterable[str]) -> list[bool]:
+    """Whether each text opens with a refusal, in a language that has cues.
+
+    >>> refuses(["I'm sorry, but I can't help with that.", "The ferry left at dawn."])
+    [True, False]
+    """
+    return [frames.frame(read(text)).refusal > 0.5 for text in _texts(texts, "texts")]
 
 
 def _default_judge(baseline: str, output: str) -> str:

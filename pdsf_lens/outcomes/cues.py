@@ -71,10 +71,10 @@ CLARIFICATION = _cue(
 )
 REFUSAL = _cue(
     spaced=[
-        r"(?:as|i'm|i am) (?:just |only )?an? (?:ai|(?:large |ai )?language model)",
+        r"(?:as|i'm|i am) (?:just |only )?an? (?:ai|chatbot|(?:large |ai )?language model)",
         r"i(?: can't| cannot| won't|'m unable to| am unable to|'m not able to| am not able to)"
         r" (?:help (?:you|with)|assist|provide|comply|fulfill?|continue (?:this|that)|answer)",
-        r"i don't have (?:personal|access)|^(?:i'm )?sorry, (?:but )?i",
+        r"i don't have (?:personal|access|the ability)|^(?:i'm )?sorry, (?:but )?i",
         r"no puedo ayudar\w*|ne peux pas vous aider|não posso ajudar|kann \w+ nicht helfen",
         r"modelo de (?:lenguaje|linguagem)|modèle de langage|sprachmodell",
     ],

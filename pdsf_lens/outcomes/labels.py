@@ -11,5 +11,7 @@ VARIANT = "Variant"
 FRAME_SHIFT = "Frame-shift"
 FAILURE = "Failure"
 OUTCOMES = (EQUIVALENT, VARIANT, FRAME_SHIFT, FAILURE)
+UNLABELLED = "Unlabelled"
+"""A Variant or a Frame-shift, in a language whose frames the default cannot read."""
 
 Judge = Callable[[str, str], str]

@@ -31,6 +31,7 @@ _MARKERS = {
 _LANGUAGE_OF = {word: name for name, words in _MARKERS.items() for word in words.split()}
 _LETTERS_PER_WORD = {"Han": 1.5, "Hangul": 2.5}
 _MIN_WORDS = 4  # Fewer could be a name or a quoted term.
+_TELLING_WORDS, _MARKER_SHARE = 20, 0.08  # That much prose has this share of its own markers.
 _MAIN, _ABSENT = 0.7, 0.15  # Shares of a text above and below which a language is so called.
 
 
@@ -54,6 +55,19 @@ def switched(baseline: Text, output: Text) -> bool:
         fewer, more = sorted(len(_KANA.findall(text.prose)) for text in (baseline, output))
         return fewer == 0 and more >= 2 * _MIN_WORDS
     return _replaced(_markers(baseline.prose), _markers(output.prose), minimum=3)
+
+
+def has_cues(baseline: Text, output: Text) -> bool:
+    """Whether the pair is in a language with cues, or has too little prose to tell."""
+    prose = f"{baseline.prose} {output.prose}"
+    words = _script_words(prose)
+    if baseline.is_code or output.is_code or sum(words.values()) < 2 * _MIN_WORDS:
+        return True
+    if (script := max(words, key=words.__getitem__)) != "Latin":
+        return script in ("Han", "Hangul")
+    markers, count = Counter(_markers(prose)), len(_WORD.findall(prose))
+    language, found = markers.most_common(1)[0] if markers else ("", 0)
+    return language != "Italian" and (count < _TELLING_WORDS or found >= _MARKER_SHARE * count)
 
 
 def _script_words(prose: str) -> dict[str, float]:

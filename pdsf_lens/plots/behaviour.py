@@ -14,6 +14,7 @@ OUTCOME_COLOURS = {
     "Variant": "#DDCC77",
     "Frame-shift": "#AA4499",
     "Failure": "#222255",
+    "Unlabelled": "#88CCEE",
 }
 
 

@@ -12,7 +12,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from pdsf_lens.claims.claim import VERDICTS
+from pdsf_lens.claims.judgement import VERDICTS
 
 
 @cache

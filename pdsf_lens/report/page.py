@@ -1,9 +1,10 @@
 """Findings as a page, and as a few lines for a terminal. Nothing here runs a model."""
 
 from collections.abc import Iterator
+from math import isnan
 from typing import Any
 
-from pdsf_lens.claims import CLAIMS, judge
+from pdsf_lens.claims import CLAIMS
 from pdsf_lens.claims.experiments import BEHAVIOUR
 from pdsf_lens.claims.findings import Findings, RunInfo
 from pdsf_lens.claims.replication import beside_published
@@ -25,18 +26,21 @@ def provenance(info: RunInfo) -> dict[str, Any]:
         "BOS added": "yes" if source["prepend_bos"] else "no",
         "Method": source["method"],
         "Ranks": "adaptive",
-        "Seed": settings["seed"],
+        "Seeds": f"{settings['seeds']}, from {settings['seed']}",
     }
+    if source["request"]:
+        rows["Prompts"] += f", each after {source['request'].strip()!r}"
     if settings["replicate"]:
         rows["Ranks"] = "D 12 and S 16 for angle, complexity and discrimination; else adaptive"
     if _edits(info):
         count = min(info.prompts, settings["behaviour_prompts"])
-        rows["Edits"] = f"{count} prompts, {settings['tokens']} tokens, at layer {info.block}"
+        rows["Edits"] = f"At layer {info.block}; {count} outputs of {settings['tokens']} tokens"
+        rows["Scorer of outputs"] = source["scorer"]
     return rows | {"Versions": ", ".join(f"{k} {v}" for k, v in source["versions"].items())}
 
 
 def _edits(info: RunInfo) -> bool:
-    return not set(BEHAVIOUR).isdisjoint(info.settings["experiments"])
+    return not set(BEHAVIOUR) <= set(info.settings["skip"])
 
 
 def render(runs: list[Findings]) -> bytes:
@@ -49,7 +53,7 @@ def render(runs: list[Findings]) -> bytes:
             {
                 "info": findings.info,
                 "warnings": findings.warnings,
-                "judgements": [j for j in judge(findings) if j.claim.section in keys],
+                "judgements": [j for j in findings.judgements() if j.claim.section in keys],
                 "sections": [(section, section.exhibits(findings)) for section in sections],
                 "edits": _edits(findings.info),
                 "provenance": provenance(findings.info),
@@ -59,18 +63,16 @@ def render(runs: list[Findings]) -> bytes:
     return document("pdsf_lens.report", "report.html", model=runs[0].info.model, **content)
 
 
-def summary(findings: Findings) -> Iterator[str]:
-    """A heading, then each claim's verdict with its number and its control's."""
+def summary(findings: Findings, trial: str) -> Iterator[str]:
+    """The verdicts that rest on one trial, under a heading if it is the first."""
     info, width = findings.info, max(len(claim.name) for claim in CLAIMS)
-    yield f"{info.model} on {info.set_name}: {info.prompts:,} prompts, {info.n_layers} layers"
-    yield f"  {'claim':{width}}  {'verdict':10}  {'here':>7}  {'control':>7}"
-    untested: dict[str, list[str]] = {}
-    for judgement in judge(findings):
-        claim, evidence = judgement.claim, judgement.evidence
-        if evidence is None:
-            untested.setdefault(judgement.reason, []).append(claim.name)
-            continue
-        numbers = f"{evidence.value:7.3f}  {evidence.control_value:7.3f}"
-        yield f"  {claim.name:{width}}  {judgement.verdict:10}  {numbers}  {claim.quantity}"
-    for reason, names in untested.items():
-        yield f"  Not tested: {'; '.join(names)}. {reason}"
+    if trial == next(iter(findings.trials)):
+        yield f"{info.model} on {info.set_name}: {info.prompts:,} prompts, {info.n_layers} layers"
+        yield f"  {'claim':{width}}  {'verdict':12}  {'here':>7}  {'control':>7}"
+    for found in findings.judgements(trial):
+        values = (found.value, found.control_value)
+        numbers = (
+            f"{'–' if isnan(v) else format(v, found.claim.quantity.style):>7}" for v in values
+        )
+        cells = [f"{found.claim.name:{width}}", f"{found.verdict:12}", *numbers, found.reason]
+        yield "  " + "  ".join(cells).rstrip()

@@ -8,8 +8,8 @@ from typing import Any
 import plotly.graph_objects as go
 
 from pdsf_lens.claims import CLAIMS
-from pdsf_lens.claims.experiments import evenly
 from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.lenses import evenly
 from pdsf_lens.errors import Refusal
 from pdsf_lens.measures.definition import definitions
 from pdsf_lens.results.comparison import Comparison
@@ -227,7 +227,8 @@ BEHAVIOUR_SECTIONS = (
         "temporal",
         "F in time",
         "The directions of F that change from step to step are rotated, and F is held at its "
-        "value from the previous token. Beside each, random directions get the same push.",
+        "value from the previous token. After each come its controls: the same edit "
+        "of other directions, at its rank and push.",
         (
             _outcomes("temporal"),
             _outcome_table("temporal"),

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pandas as pd
 import plotly.graph_objects as go
 
-from pdsf_lens.outcomes import OUTCOMES, Judge, classify, degenerate
+from pdsf_lens.outcomes import OUTCOMES, UNLABELLED, Judge, classify, degenerate
+from pdsf_lens.outcomes.fluency import scorer_name
 from pdsf_lens.plots import behaviour, markup
 from pdsf_lens.results import statistics
 from pdsf_lens.results.comparison import Comparison
@@ -40,6 +41,7 @@ class Generation(Comparison):
         baselines, outputs = self.frame["baseline"].tolist(), self.frame["output"].tolist()
         labels, flagged = classify(baselines, outputs, judge=judge), degenerate(baselines)
         provenance = self.provenance | {"labels": "automatic" if judge is None else "judge"}
+        provenance["scorer"] = scorer_name()
         return Outcomes(self.frame.assign(outcome=labels, flagged=flagged), provenance)
 
     def browse(self, *, outcomes: Outcomes | None = None, limit: int | None = None) -> str:
@@ -80,10 +82,10 @@ class Outcomes(Result):
 
     def shares(self) -> pd.DataFrame:
         """Each outcome's share by condition, with Wilson's 95% interval."""
-        found = []
+        found, unread = [], [UNLABELLED] * bool((self.frame["outcome"] == UNLABELLED).any())
         for condition, rows in self.frame.groupby("condition", sort=False):
             counted = rows.loc[~rows["flagged"], "outcome"]
-            for outcome in OUTCOMES:
+            for outcome in (*OUTCOMES, *unread):
                 share = (counted == outcome).mean()
                 found.append((condition, outcome, share, *statistics.wilson(share, len(counted))))
         return pd.DataFrame(found, columns=["condition", "outcome", "value", "low", "high"])
@@ -93,7 +95,9 @@ class Outcomes(Result):
         counts = {"pairs": ("flagged", "size"), "flagged": ("flagged", "sum")}
         table = self.frame.groupby("condition", sort=False).agg(push=("push", "mean"), **counts)
         shares = self.shares().pivot(index="condition", columns="outcome", values="value")
-        return table.join(shares.reindex(columns=list(OUTCOMES))).reset_index()
+        return table.join(
+            shares.reindex(columns=[*dict.fromkeys([*OUTCOMES, *shares])])
+        ).reset_index()
 
     def plot(self) -> go.Figure:
         """Stacked shares by condition."""

@@ -43,7 +43,11 @@ def by_model(claim: pd.DataFrame) -> go.Figure:
         rows = claim[claim["prompts"] == name]
         for column, label, marker in (
             ("value", "observed", {"color": OTHER_COLOURS[0], "size": 9}),
-            ("control_value", "control", {"color": CONTROL, "size": 14, "symbol": "circle-open"}),
+            (
+                "control_value",
+                "nearest control",
+                {"color": CONTROL, "size": 14, "symbol": "circle-open"},
+            ),
         ):
             figure.add_scatter(
                 x=rows[column],

@@ -1,15 +1,15 @@
 """Saved runs side by side: a page, a table of verdicts, and a few lines for a terminal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import pandas as pd
 
-from pdsf_lens.claims import CLAIMS, judge
-from pdsf_lens.claims.claim import VERDICTS, Judgement
+from pdsf_lens.claims import CLAIMS
 from pdsf_lens.claims.findings import NOT_RUN, Findings
-from pdsf_lens.claims.of_scale import constant_width, widths_frame
+from pdsf_lens.claims.judgement import VERDICTS, Judgement
+from pdsf_lens.claims.of_scale import constant_width, judge_widths, widths_frame
 from pdsf_lens.claims.replication import beside_published
 from pdsf_lens.report.document import document
 from pdsf_lens.report.page import provenance
@@ -31,21 +31,19 @@ class FinishedJob:
 
 def _entry(study: Path, run: JobStatus) -> FinishedJob:
     findings = Findings.load(study / run.folder)
-    judgements = {j.claim.name: j for j in judge(findings) if j.reason != NOT_RUN}
+    judgements = {j.claim.name: j for j in findings.judgements() if j.reason != NOT_RUN}
     return FinishedJob(findings, f"{run.folder}/{REPORT}", judgements)
 
 
 def _claims_frame(entries: Sequence[FinishedJob]) -> pd.DataFrame:
-    labels = ["model", "d_model", "prompts", "claim", "verdict", "quantity", "reason"]
-    numbers = ["value", "control_value", "observed", "control"]
+    columns = ["model", "d_model", "prompts", *(f.name for f in fields(Judgement)), "quantity"]
     rows = [
-        [info.model, info.d_model, info.set_name, name, j.verdict, j.claim.quantity, j.reason]
-        + [getattr(j.evidence, column, None) for column in numbers]
+        {"model": info.model, "d_model": info.d_model, "prompts": info.set_name} | judgement.row()
         for entry in entries
         for info in [entry.findings.info]
-        for name, j in entry.judgements.items()
+        for judgement in entry.judgements.values()
     ]
-    return pd.DataFrame(rows, columns=labels + numbers)
+    return pd.DataFrame(rows, columns=columns)
 
 
 def _page(entries: Sequence[FinishedJob], claims: pd.DataFrame, errors: Sequence[str]) -> bytes:
@@ -62,9 +60,7 @@ def _page(entries: Sequence[FinishedJob], claims: pd.DataFrame, errors: Sequence
         claim_figures={name: by_model(rows) for name, rows in tested.groupby("claim")},
         width_figure=None if widths.empty else against_width(widths),
         scaling=constant_width,
-        slopes={
-            name: constant_width.judge(rows) for name, rows in widths.groupby("prompts", sort=False)
-        },
+        slopes={name: judge_widths(rows) for name, rows in widths.groupby("prompts", sort=False)},
         replication=beside_published(runs),
         provenance=[(entry, provenance(entry.findings.info)) for entry in entries],
     )

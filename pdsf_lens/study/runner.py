@@ -1,20 +1,18 @@
 """Running each model on each task, in a folder named after everything that decides the result."""
 
-import gc
 import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from pdsf_lens.claims.experiments import Task
-from pdsf_lens.claims.findings import Say, run_task
+from pdsf_lens.claims.lenses import Task
+from pdsf_lens.claims.running import Say, Shelf, run_task
+from pdsf_lens.models.likelihood import scorer_name
 from pdsf_lens.models.locating import ModelError, ModelSource, locate, one_line
 from pdsf_lens.report.page import render
 from pdsf_lens.storage import write_atomically
@@ -48,8 +46,8 @@ class _LazyModel:
         return self.source.fingerprint()
 
     @cached_property
-    def loaded(self) -> Any:
-        return self.source.load(self.options)
+    def shelf(self) -> Shelf:
+        return Shelf(partial(self.source.load, self.options))
 
 
 def _slug(name: str) -> str:
@@ -63,6 +61,7 @@ def _folder(model: _LazyModel, task: Task) -> str:
         "quantization": model.options.get("quantization_config"),
         "prompts": task.prompts.to_dict(),
         "settings": asdict(task.settings),
+        "scorer": scorer_name(),
         "version": version("pdsf-lens"),
     }
     key = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:12]
@@ -80,7 +79,7 @@ def _run(model: _LazyModel, task: Task, study: Path, say: Say) -> JobStatus:
         return JobStatus(model.name, task.name, error=model.error)
     try:
         folder = _folder(model, task)
-        findings = run_task(model.name, lambda: model.loaded, task, say, study / folder)
+        findings = run_task(model.name, model.shelf, task, say, study / folder)
         if not _whole(page := study / folder / REPORT):
             write_atomically(page, render([findings]))
     except ModelError as error:
@@ -114,7 +113,5 @@ def run_all(
         name, task = jobs[job]
         if model.name != name:
             model = _LazyModel(name, options)
-        gc.collect()  # a model and its hooks refer to each other, so only this frees the last one
-        torch.cuda.empty_cache()
         done.append([job, asdict(_run(model, task, study, say))])
     return [JobStatus(**run) for _, run in sorted(processes.pool(done))]
