@@ -90,7 +90,7 @@ def test_the_interval_of_a_mean_is_students_over_the_groups():
     values, groups = np.random.default_rng(0).normal(size=96), pdsf.prompts.narrative().groups
     trial = Trial.of_prompts({0: pd.DataFrame({("a", "x"): values})}, folds_of(96, groups))
     value, reach = (each.item() for each in interval(trial["a", "x"]))
-    expected = stats.ttest_1samp(values.reshape(12, 8).mean(axis=1), 0).confidence_interval()
+    expected = stats.ttest_1samp(values.reshape(12, 8).mean(axis=1), 0).confidence_interval(0.9)
     assert (value - reach, value + reach) == pytest.approx(expected)
 
 

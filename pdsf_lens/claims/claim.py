@@ -72,7 +72,7 @@ class Claim:
     Args:
         effect: takes the trial, and the key of the `subject` or of a control to put in its place.
         section, trial: where a report shows the claim, and the trial that it needs.
-        bar, needs: the pattern. A claim of likeness has no bar, and only needs.
+        bar, needs: the pattern. With no bar, the needs are all of it.
         controls: the key of each, and its name. The untrained twin is always one more.
         beside: keys whose effect is shown and not judged.
         unit: what the interval is over.

@@ -1,7 +1,7 @@
 """The one rule that judges every claim.
 
 A claim is one effect. The pattern is there if the effect passes a bar, and it goes beyond a control
-if it leads that control's effect by a margin. Each of those tests is passed when its whole 95%
+if it leads that control's effect by a margin. Each of those tests is passed when its whole 90%
 interval is on the right side, failed when all of it is on the wrong side, and otherwise open.
 """
 
@@ -80,7 +80,7 @@ class _Hearing:
             if isinstance(twin, str):
                 raise Refusal(twin)
             untrained = self._strength(twin, claim.subject).reindex_like(self.own)[self.layers]
-            if not (defined := np.isfinite(untrained).all()).any():
+            if not (defined := np.isfinite(untrained).all()).mean() > 0.5:
                 raise Refusal("These prompts are too few for the effect in it.")
             self.others[TWIN] = untrained.loc[:, defined]
             if not defined.all():

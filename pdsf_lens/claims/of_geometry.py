@@ -158,6 +158,11 @@ def folding_order(trial: Trial, variant: str) -> Effect:
     return _step(trial, "D", "F", variant)
 
 
+def _beyond_shifted(trial: Trial) -> Effect:
+    gap = _step(trial, "D", "F") - _step(trial, "D", "F", "shifted PCA")
+    return _with_room(trial, gap, "shifted F")
+
+
 @claim(
     "Anchoring adds folding",
     section="complexity",
@@ -170,14 +175,14 @@ def folding_order(trial: Trial, variant: str) -> Effect:
             _recovered,
         )
     ],
-    quantity=Quantity("the rise beyond shifted PCA's", ".2f"),
-    bar=0.03,
+    quantity=Quantity("what the anchor adds to the rise", ".2f"),
+    bar=None,
+    needs=[Need(Quantity("the rise beyond shifted PCA's", ".2f"), 0.03, _beyond_shifted)],
     margin=0.03,
     controls=NO_ANCHOR,
 )
 def anchoring_adds_folding(trial: Trial, variant: str) -> Effect:
-    gap = _step(trial, "D", "F", variant) - _step(trial, "D", "F", "shifted PCA")
-    return _with_room(trial, gap, "shifted F")
+    return _step(trial, "D", "F", variant) - _step(trial, "D", "F", "no anchor")
 
 
 @claim(

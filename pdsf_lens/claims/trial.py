@@ -44,11 +44,11 @@ def kept_rows(folds: Folds) -> dict[int, NDArray[np.bool_]]:
 
 
 def interval(effect: Effect) -> tuple[pd.Series, pd.Series]:
-    """By layer: the value, and how far its 95% interval reaches to either side."""
+    """By layer: the value, and the reach of its 90% interval. Each end is a test at 5%."""
     from scipy.special import stdtrit  # slow to import
 
     refits, spare = effect.iloc[1:], len(effect) - 2
-    return effect.iloc[0], stdtrit(spare, 0.975) * np.sqrt(spare * refits.var(ddof=0))
+    return effect.iloc[0], stdtrit(spare, 0.95) * np.sqrt(spare * refits.var(ddof=0))
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ class Verdicts(Result):
     reading = " ".join(f"{name.capitalize()}: {meaning}" for name, meaning in VERDICTS.items())
 
     def summary(self) -> pd.DataFrame:
-        """Each verdict, with the effect and its 95% interval beside the nearest control's."""
+        """Each verdict, with the effect and its 90% interval beside the nearest control's."""
         return self.frame[["claim", "verdict", "value", "low", "high", "control_value", "reason"]]
 
     def plot(self) -> go.Figure:
