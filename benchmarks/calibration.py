@@ -67,13 +67,15 @@ def untrained(seeds: int) -> Iterator[Judgement]:
 
 
 def feature_lens(prompts: pdsf.PromptSet, kind: str, width: int, seed: int) -> pdsf.Lens:
-    """Each state sums a random vector per feature, and the last word gives the anchor."""
+    """Each state sums a random vector per feature, and the last word picks its anchor."""
 
     def vector(feature: str) -> np.ndarray:
         return np.random.default_rng([seed, zlib.crc32(feature.encode())]).normal(size=width)
 
     states = np.array([sum(map(vector, FEATURES[kind](text))) for text in prompts])
-    anchors = np.array([vector(f"after {text.split()[-1]}") for text in prompts])
+    count = (3, 12, 1000)[seed % 3]
+    picked = (zlib.crc32(text.split()[-1].encode()) % count for text in prompts)
+    anchors = np.array([vector(f"anchor {number}") for number in picked])
     return planted.lens_on(states, anchors, prompts)
 
 

@@ -201,7 +201,7 @@ def test_baselines_that_mostly_loop_are_named_and_give_no_verdict(prompts):
     model.unembed.weight.data.copy_(model.embed.weight / model.ln_final.weight)
     with pytest.warns(pdsf.LensWarning, match="0 refuse and 48 are loops"):
         found = pdsf.verdicts(model, prompts, skip=only("generation"), seeds=1, tokens=16)
-    assert "Only 0 of 48" in found.frame.set_index("claim").loc["D reframes", "reason"]
+    assert "0 of 48 unedited" in found.frame.set_index("claim").loc["D reframes", "reason"]
 
 
 def test_a_trial_averages_what_single_calls_give_seed_by_seed(model, prompts):

@@ -166,7 +166,7 @@ def _outcomes(
     )
     if (sound := degenerate(baselines).count(False)) < MIN_PROMPTS:
         raise Refusal(
-            f"Only {sound} of {len(baselines)} unedited outputs are free of loops and garbage, and "
+            f"{sound} of {len(baselines)} unedited outputs are free of loops and garbage, and "
             f"a verdict needs {MIN_PROMPTS}."
         )
     seeds, first = lenses.seeds[: -(-len(lenses.seeds) // 2)], experiment(lenses)

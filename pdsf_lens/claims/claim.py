@@ -110,6 +110,7 @@ class Claim:
         """The controls in words."""
         own, side = self.quantity, "lower" if self.quantity.lower else "higher"
         margin = f"a factor of {self.margin:g}" if own.ratio else f"{self.margin:{own.style}}"
+        margin = margin.replace("%", " points")
         subject = own.name if self.bar is None else "it"
         controls = "; ".join([*self.controls.values(), TWIN])
         return f"{subject} is {side} by {margin} than for: {controls}"

@@ -1,10 +1,13 @@
 """Trials of geometry: a measure and its controls, fitted again without each fold of prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pdsf_lens.claims.lenses import Lenses, evenly
 from pdsf_lens.claims.trial import FOLDS, Trial, folds_of, kept_rows
@@ -15,20 +18,29 @@ from pdsf_lens.measures.cloud import Cloud
 from pdsf_lens.measures.definition import MAX_PAIRWISE, Definition
 from pdsf_lens.measures.dimension import Dimension
 from pdsf_lens.measures.discrimination import Discrimination
-from pdsf_lens.measures.estimates import Draws, Estimate, points
+from pdsf_lens.measures.estimates import Curves, Draws, points, spread
 from pdsf_lens.prompts import factual
 
 # A verdict takes only a control's median, which needs fewer draws than its band.
-DRAWS = 9
+DRAWS, SHUFFLES = 9, 3
 
 
-def _estimates(measure: Definition, cloud: Cloud, draws: Draws | None) -> Iterator[Estimate]:
-    yield from points("observed", measure.formula(cloud))
-    if draws is not None:
-        yield from measure.controls(cloud, draws)
-        left = cloud.axes.rank - cloud.ranks["D"] - cloud.ranks["S"]
-        axes = {"S": cloud.ranks["S"], "F": left, "shifted F": left - cloud.pooled_rank}
-        yield from points("axes", axes)
+def _shuffled_anchors(whole: Cloud, draws: Draws) -> list[Cloud]:
+    """Removing a few different anchors from states with a large mean makes clusters by itself."""
+    orders = islice(draws.permutations(len(whole)), SHUFFLES)
+    return [replace(whole, anchors=whole.anchors[order], whole=whole) for order in orders]
+
+
+def _estimates(measure: Definition, whole: Cloud, rows: Tensor, draws: Draws | None) -> Curves:
+    yield from points("observed", measure.formula(cloud := whole.subset(rows)))
+    if draws is None:
+        return
+    yield from measure.controls(cloud, draws)
+    shuffled = (other.subset(rows) for other in _shuffled_anchors(whole, draws))
+    yield from spread("shuffled anchors", map(measure.formula, shuffled))
+    left = cloud.axes.rank - cloud.ranks["D"] - cloud.ranks["S"]
+    axes = {"S": cloud.ranks["S"], "F": left, "shifted F": left - cloud.pooled_rank}
+    yield from points("axes", axes)
 
 
 def measure_trial(
@@ -43,7 +55,7 @@ def measure_trial(
     def measured(chunk: Sequence[int]) -> list[tuple[str, int, int, float]]:
         whole, rows = Cloud.of(fit, chunk), []
         for fold, kept in kept_rows(folds).items():
-            for found in _estimates(measure, whole.subset(used[torch.from_numpy(kept)]), draws):
+            for found in _estimates(measure, whole, used[torch.from_numpy(kept)], draws):
                 bin, *estimator = found.key if isinstance(found.key, tuple) else [found.key]
                 name = ", ".join(map(str, [bin, found.variant, *estimator]))
                 rows += [

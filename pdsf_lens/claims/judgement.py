@@ -106,10 +106,12 @@ class _Hearing:
     def _shown(self, effect: Effect, quantity: Quantity) -> tuple[float, float, float]:
         value, reach = (each[OVERALL] for each in self._estimate(effect, quantity))
         low, high = sorted(quantity.value(value + side) for side in (-reach, reach))
+        if quantity.share:
+            low, high = max(low, 0 if quantity.lower else -1), min(high, 1)
         return quantity.value(value), low, high
 
     def _worded(self, name: str, effect: Effect, quantity: Quantity) -> str:
-        value, low, high = (f"{x:{quantity.style}}" for x in self._shown(effect, quantity))
+        value, low, high = (f"{x:z{quantity.style}}" for x in self._shown(effect, quantity))
         return f"{name[0].upper()}{name[1:]}: {value} ({low} to {high})"
 
     def judgement(self) -> Judgement:
@@ -132,11 +134,11 @@ class _Hearing:
         verdict = verdicts[OVERALL]
         explained = "; ".join(leads.columns[leads.loc[OVERALL] < -1]) * (verdict == SEEN)
         needed = self._needed(there[OVERALL], ahead[OVERALL]) if verdict == OPEN else np.nan
-        failed = "; ".join(map(str, pattern.columns[pattern.loc[OVERALL] < -1]))
+        failed = ", and that ".join(map(str, pattern.columns[pattern.loc[OVERALL] < -1]))
         reasons = {
             HOLDS: "",
             SEEN: f"As much with: {explained}.",
-            NOT_SEEN: f"Ruled out: {failed}.",
+            NOT_SEEN: f"The interval rules out that {failed}.",
             OPEN: _would_decide(needed, claim.unit),
         }
         where = ", ".join(str(k) for k in self.layers if verdicts[k] == HOLDS)

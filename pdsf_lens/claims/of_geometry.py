@@ -9,7 +9,7 @@ from pdsf_lens.claims.trial import Effect, Trial
 
 CV, RATIO = "coefficient of variation", "participation ratio"
 WIDEST_PUBLISHED = 23.4
-NO_ANCHOR = {"no anchor": "no anchor"}
+OTHER_ANCHORS = {name: name for name in ("no anchor", "shuffled anchors")}
 GAUSSIAN = {"null": "a Gaussian with the same mean and covariance"}
 
 
@@ -108,7 +108,7 @@ def orthogonal_prediction(trial: Trial, variant: str) -> Effect:
         )
     ],
     margin=1.25,
-    controls={"null": "uncorrelated coordinates", **NO_ANCHOR},
+    controls={"null": "uncorrelated coordinates", **OTHER_ANCHORS},
 )
 def narrow_d_and_s(trial: Trial, variant: str) -> Effect:
     return trial["D", variant, RATIO]
@@ -152,7 +152,7 @@ def narrow_within_groups(trial: Trial, variant: str) -> Effect:
         Need(Quantity("its rise from S to F", ".2f"), 0, lambda trial: _step(trial, "S", "F")),
     ],
     margin=0.05,
-    controls={"null": "Gaussian clouds of the same shape", **NO_ANCHOR},
+    controls={"null": "Gaussian clouds of the same shape", **OTHER_ANCHORS},
 )
 def folding_order(trial: Trial, variant: str) -> Effect:
     return _step(trial, "D", "F", variant)
@@ -166,7 +166,7 @@ def _beyond_shifted(trial: Trial) -> Effect:
 @claim(
     "Anchoring adds folding",
     section="complexity",
-    statement="That rise is steeper than in the paper's control, a shifted PCA.",
+    statement="Anchoring on the prediction makes that rise steeper.",
     published=[
         Published(
             "Complexity gradient that shifted PCA recovers",
@@ -179,7 +179,7 @@ def _beyond_shifted(trial: Trial) -> Effect:
     bar=None,
     needs=[Need(Quantity("the rise beyond shifted PCA's", ".2f"), 0.03, _beyond_shifted)],
     margin=0.03,
-    controls=NO_ANCHOR,
+    controls=OTHER_ANCHORS,
 )
 def anchoring_adds_folding(trial: Trial, variant: str) -> Effect:
     return _step(trial, "D", "F", variant) - _step(trial, "D", "F", "no anchor")
@@ -208,7 +208,7 @@ def anchoring_adds_folding(trial: Trial, variant: str) -> Effect:
     controls={
         "surrogate": "a surrogate with the same group means and covariance",
         "null": "shuffled groups",
-        **NO_ANCHOR,
+        **OTHER_ANCHORS,
     },
 )
 def reversal_in_f(trial: Trial, variant: str) -> Effect:

@@ -9,7 +9,7 @@ import pandas as pd
 from pdsf_lens.claims.claim import Need, Quantity, claim
 from pdsf_lens.claims.findings import Findings
 from pdsf_lens.claims.judgement import Judgement, judge
-from pdsf_lens.claims.of_geometry import NO_ANCHOR, RATIO
+from pdsf_lens.claims.of_geometry import RATIO
 from pdsf_lens.claims.trial import Effect, Trial, kept_rows
 from pdsf_lens.errors import Refusal
 
@@ -49,7 +49,7 @@ def widths_frame(runs: Sequence[Findings]) -> pd.DataFrame:
     bar=FLAT,
     needs=[Need(Quantity("S's", ".2f", lower=True), FLAT, lambda trial: trial["S", "observed"])],
     margin=FLAT / 2,
-    controls={"null": "uncorrelated coordinates", **NO_ANCHOR},
+    controls={"null": "uncorrelated coordinates", "no anchor": "no anchor"},
     unit="models",
 )
 def constant_width(trial: Trial, variant: str) -> Effect:
