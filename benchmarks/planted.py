@@ -73,7 +73,7 @@ def folded(rng: Rng, on: bool) -> tuple[np.ndarray, np.ndarray]:
     """D holds clusters, which the parts along the anchors blur."""
     u, clusters = anchors(rng, 8), rng.permutation(N) % 8 if on else None
     rest = cloud(rng, 8, 1, clusters) + cloud(rng, 16, 0.7) + cloud(rng, WIDTH, 0.2)
-    return rest + 0.8 * rng.normal(size=(N, 1)) * u, u
+    return rest + 0.8 * on * rng.normal(size=(N, 1)) * u, u
 
 
 def reversed_in_f(rng: Rng, on: bool) -> tuple[np.ndarray, np.ndarray]:

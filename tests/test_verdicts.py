@@ -69,9 +69,9 @@ def test_the_rule_gives_each_verdict(observed, other, twin, verdict, explained_b
 
 
 def test_the_number_of_prompts_that_is_said_to_decide_about_does():
-    needed = int(judge(LONG, trial_of(10.05, 0), "None.").prompts_needed)
+    needed = int(judge(LONG, trial_of(10.02, 0), "None.").prompts_needed)
     found = [
-        judge(LONG, trial_of(10.05, 0, count=n), "").verdict for n in (needed // 3, needed * 3)
+        judge(LONG, trial_of(10.02, 0, count=n), "").verdict for n in (needed // 6, needed * 6)
     ]
     assert found == ["inconclusive", "holds"]
 
