@@ -11,12 +11,13 @@ import torch.nn.functional as F
 
 from pdsf_lens.claims import experiments
 from pdsf_lens.claims.lenses import Lenses, evenly
-from pdsf_lens.claims.trial import MIN_PROMPTS, Trial, folds_of
+from pdsf_lens.claims.trial import MIN_PROMPTS, Trial, check_enough, folds_of
 from pdsf_lens.edits.combine import Matched, OfMean
 from pdsf_lens.edits.protocol import Edit, EditFunction, Run, start
 from pdsf_lens.edits.rotate import Rotate
-from pdsf_lens.edits.turn_and_stretch import Stretch, Turn
+from pdsf_lens.edits.turn_and_stretch import Turn
 from pdsf_lens.errors import Refusal
+from pdsf_lens.interventions.effects import direction_and_magnitude
 from pdsf_lens.measures.definition import MAX_PAIRWISE
 from pdsf_lens.outcomes import degenerate
 from pdsf_lens.outcomes.labels import FAILURE, FRAME_SHIFT, UNLABELLED
@@ -59,7 +60,7 @@ def edits_trial(frame: pd.DataFrame, prompts: PromptSet, measured: Mapping[str, 
 
 def _replayed_prompts(lenses: Lenses) -> PromptSet:
     prompts = lenses.edited if lenses.settings.replicate else lenses.prompts
-    folds_of(len(prompts), None)  # refuses too few
+    check_enough(len(prompts))
     return prompts[evenly(len(prompts), MAX_PAIRWISE)]
 
 
@@ -111,11 +112,7 @@ def timing(lenses: Lenses) -> Trial:
 
 def direction(lenses: Lenses) -> Trial:
     """A turn and both changes of length, at several depths."""
-    edits: dict[str, Edit] = {
-        "turn": Turn(PUSH),
-        "lengthen": Stretch(PUSH),
-        "shorten": Stretch(-PUSH),
-    }
+    edits = {name.split()[0]: edit for name, edit in direction_and_magnitude(PUSH).items()}
     return _replay(lenses, edits, list(DEPTHS), 1)
 
 
@@ -160,7 +157,7 @@ def _outcomes(
     edits_under: Callable[[int], Mapping[str, Edit]],
 ) -> Trial:
     """Label whole outputs, under half of the seeds. Those of the `experiment` are used again."""
-    folds_of(len(lenses.edited), None)  # refuses too few
+    check_enough(len(lenses.edited))
     baselines = (
         _twins_baselines(lenses) if lenses.untrained else experiment(lenses).texts["baseline"]
     )

@@ -31,13 +31,14 @@ def _shuffled_anchors(whole: Cloud, draws: Draws) -> list[Cloud]:
     return [replace(whole, anchors=whole.anchors[order], whole=whole) for order in orders]
 
 
-def _estimates(measure: Definition, whole: Cloud, rows: Tensor, draws: Draws | None) -> Curves:
+def _estimates(
+    measure: Definition, whole: Cloud, shuffled: Sequence[Cloud], rows: Tensor, draws: Draws | None
+) -> Curves:
     yield from points("observed", measure.formula(cloud := whole.subset(rows)))
     if draws is None:
         return
     yield from measure.controls(cloud, draws)
-    shuffled = (other.subset(rows) for other in _shuffled_anchors(whole, draws))
-    yield from spread("shuffled anchors", map(measure.formula, shuffled))
+    yield from spread("shuffled anchors", (measure.formula(c.subset(rows)) for c in shuffled))
     left = cloud.axes.rank - cloud.ranks["D"] - cloud.ranks["S"]
     axes = {"S": cloud.ranks["S"], "F": left, "shifted F": left - cloud.pooled_rank}
     yield from points("axes", axes)
@@ -54,8 +55,9 @@ def measure_trial(
 
     def measured(chunk: Sequence[int]) -> list[tuple[str, int, int, float]]:
         whole, rows = Cloud.of(fit, chunk), []
+        shuffled = [] if draws is None else _shuffled_anchors(whole, draws)
         for fold, kept in kept_rows(folds).items():
-            for found in _estimates(measure, whole, used[torch.from_numpy(kept)], draws):
+            for found in _estimates(measure, whole, shuffled, used[torch.from_numpy(kept)], draws):
                 bin, *estimator = found.key if isinstance(found.key, tuple) else [found.key]
                 name = ", ".join(map(str, [bin, found.variant, *estimator]))
                 rows += [
@@ -64,7 +66,7 @@ def measure_trial(
         return rows
 
     rows = [row for chunk in over_chunks(measured, blocks, fit.residuals.states) for row in chunk]
-    return Trial(pd.DataFrame(rows, columns=["statistic", "layer", "fold", "value"]), len(used))
+    return Trial.of_rows(rows, len(used))
 
 
 def beside_factual(trial: Trial, lens: Lens) -> Trial:

@@ -71,7 +71,7 @@ def _slopes(frame: pd.DataFrame, variants: dict[str, str]) -> Trial | str:
         for (column, bin), widths in table.items()
         for fold, kept in kept_rows(np.arange(len(sizes))).items()
     ]
-    return Trial(pd.DataFrame(rows, columns=["statistic", "layer", "fold", "value"]), len(sizes))
+    return Trial.of_rows(rows, len(sizes))
 
 
 def judge_widths(frame: pd.DataFrame) -> Judgement:

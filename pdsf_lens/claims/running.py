@@ -20,6 +20,7 @@ from pdsf_lens.decomposition.draws import generator
 from pdsf_lens.errors import LensWarning, Refusal
 from pdsf_lens.lens import Lens
 from pdsf_lens.models.likelihood import scorer, scorer_name
+from pdsf_lens.models.locating import one_line
 from pdsf_lens.models.twin import blueprint
 from pdsf_lens.results.result import Result
 from pdsf_lens.storage import write_atomically
@@ -89,15 +90,17 @@ def _describe(model: str, task: Task, lenses: Callable[[], Lenses]) -> RunInfo:
     return RunInfo(model, *sizes, task.name, prompts, groups, settings, provenance)
 
 
-def _twins_trials(shelf: Shelf, task: Task, names: list[str]) -> Iterator[tuple[str, Trial | str]]:
-    make, seed = shelf.twin_maker(), int(generator(task.settings.seed, "twin").integers(2**31))
+def _twins_trials(
+    make: Callable[[int], Any], task: Task, names: list[str]
+) -> Iterator[tuple[str, Trial | str]]:
+    seed = int(generator(task.settings.seed, "twin").integers(2**31))
     lenses = cache(lambda: Lenses(make(seed), task, untrained=True))
     for done, name in enumerate(names):
         try:
             with _noting_warnings():
                 found = _attempt(TRIALS[name][1], lenses)
         except (Refusal, torch.OutOfMemoryError) as reason:  # it cannot be built, or does not fit
-            yield from ((left, " ".join(str(reason).split())) for left in names[done:])
+            yield from ((left, one_line(reason)) for left in names[done:])
             return
         yield name, found
 
@@ -143,9 +146,9 @@ def run_task(
     if LABELLED - skipped:
         scorer()  # fail now, if it cannot be loaded
     if missing := [key for key in trials if key not in twin]:
-        shelf.twin_maker()
+        make = shelf.twin_maker()
         say(f"Measuring an untrained twin of {name} on {task.name}")
-        for key, found in _twins_trials(shelf, task, missing):
+        for key, found in _twins_trials(make, task, missing):
             note(twin, "twin", key, found)
     if (kept := None if folder is None else _begun(folder)) is None:
         kept = Findings(_describe(name, task, lenses), twin=twin)

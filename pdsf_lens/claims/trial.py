@@ -28,10 +28,15 @@ Effect: TypeAlias = pd.DataFrame
 Folds = NDArray[np.int64]
 
 
-def folds_of(count: int, groups: Sequence[str] | None, most: int = FOLDS) -> Folds:
-    """Each prompt's fold. Prompts of a group may be variants of one, so they stay together."""
+def check_enough(count: int) -> None:
+    """Refuse too few prompts for a verdict."""
     if count < MIN_PROMPTS:
         raise Refusal(f"A verdict needs at least {MIN_PROMPTS} prompts; got {count}.")
+
+
+def folds_of(count: int, groups: Sequence[str] | None, most: int = FOLDS) -> Folds:
+    """Each prompt's fold. Prompts of a group may be variants of one, so they stay together."""
+    check_enough(count)
     labels = np.zeros(count, int) if groups is None else pd.factorize(pd.Series(groups))[0]
     if labels.max() + 1 >= MIN_GROUPS:
         return labels % most
@@ -59,6 +64,11 @@ class Trial:
     prompts: int
 
     @classmethod
+    def of_rows(cls, rows: Sequence[tuple[str, int, int, float]], prompts: int) -> Trial:
+        """A trial from the rows of its frame."""
+        return cls(pd.DataFrame(rows, columns=["statistic", "layer", "fold", "value"]), prompts)
+
+    @classmethod
     def of_prompts(cls, values: Mapping[int, pd.DataFrame], folds: Folds) -> Trial:
         """Means over prompts. Each layer gives a row per prompt, and columns keyed by tuples.
 
@@ -71,8 +81,7 @@ class Trial:
             for fold, kept in kept_rows(folds).items()
             for key, mean in enough[kept[enough.index]].mean().items()
         ]
-        frame = pd.DataFrame(rows, columns=["statistic", "layer", "fold", "value"])
-        return cls(frame, min(len(table) for table in values.values()))
+        return cls.of_rows(rows, min(len(table) for table in values.values()))
 
     def __getitem__(self, key: tuple[str, ...]) -> Effect:
         rows = self.frame[self.frame["statistic"] == ", ".join(key)]
