@@ -1,4 +1,4 @@
-"""Arguments that many calls share: layers, seeds and counts."""
+"""Arguments that many calls share: layers, seeds, counts and vectors."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -74,3 +74,14 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -
 def check_seed(seed: Any) -> int:
     """The seed, if it is one."""
     return whole_number("A seed", seed, least=0)
+
+
+def as_floats(name: str, values: Any) -> torch.Tensor:
+    """A tensor as it is, or an array or list of numbers as a tensor of floats."""
+    if isinstance(values, torch.Tensor):
+        return values if values.is_floating_point() else values.float()
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} is a tensor or an array; got {type(values).__name__}.")
+    if any(isinstance(row, torch.Tensor) for row in values):
+        return torch.stack([as_floats(name, row) for row in values])
+    return torch.from_numpy(np.array(values, np.float32))

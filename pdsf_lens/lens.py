@@ -22,16 +22,19 @@ from pdsf_lens.fitted.fit import Fit
 from pdsf_lens.fitted.residuals import Residuals
 from pdsf_lens.interventions.conditions import Edits
 from pdsf_lens.interventions.divergence import divergence
-from pdsf_lens.interventions.effects import direction_and_magnitude, effects
+from pdsf_lens.interventions.effects import Metric, direction_and_magnitude, effects
 from pdsf_lens.interventions.fwd_hooks import hooks_for
 from pdsf_lens.interventions.generate import generate
+from pdsf_lens.interventions.score import score
 from pdsf_lens.interventions.track import track
 from pdsf_lens.live.anchoring import anchors_for
+from pdsf_lens.live.derived import bare, carried, with_anchor, with_bins
 from pdsf_lens.live.fitted_model import FittedModel
-from pdsf_lens.live.new_fit import carried, new_fit, with_anchor
+from pdsf_lens.live.new_fit import new_fit
 from pdsf_lens.measures.anchor_share import AnchorShare
 from pdsf_lens.measures.angle import Angle
 from pdsf_lens.measures.compare_anchors import compare_anchors
+from pdsf_lens.measures.compare_lenses import compare
 from pdsf_lens.measures.complexity import Complexity
 from pdsf_lens.measures.concentration import Concentration
 from pdsf_lens.measures.contributions import Contributions
@@ -42,24 +45,31 @@ from pdsf_lens.measures.discrimination_spectrum import DiscriminationSpectrum
 from pdsf_lens.measures.drift import Drift
 from pdsf_lens.measures.energy import Energy
 from pdsf_lens.measures.factor_effects import FactorEffects
+from pdsf_lens.measures.locate import Location, locate
 from pdsf_lens.measures.projection_and_extremes import Extremes, Projection, extremes, projection
 from pdsf_lens.measures.readout import Readout, readout
 from pdsf_lens.measures.shared_mean import SharedMean
 from pdsf_lens.measures.shell import Shell
 from pdsf_lens.measures.spectrum import VarianceSpectrum
 from pdsf_lens.measures.trace import Trace, trace
+from pdsf_lens.measures.variance import Variance
+from pdsf_lens.measures.writers import Writers, writers
 from pdsf_lens.models.engine.hook_points import Hook
 from pdsf_lens.models.tokenizing import pad
 from pdsf_lens.plots import markup
+from pdsf_lens.positions import Positions
 from pdsf_lens.prompts import Prompts, PromptSet
 from pdsf_lens.results.comparison import Divergence
 from pdsf_lens.results.generation import Generation
 from pdsf_lens.results.measure import AnchorComparison, Measure, Spectrum
 from pdsf_lens.results.next_token import Effects
+from pdsf_lens.results.scores import Scores
 from pdsf_lens.results.tracking import Tracking
 from pdsf_lens.storage import PathLike
 
 StepAnchor = Literal["fixed", "follow"]
+Site = Literal["resid_post", "resid_pre", "resid_mid", "attn_out", "mlp_out"]
+InTurn = Layers | Sequence[Layers] | None
 
 
 class ControlOptions(TypedDict, total=False):
@@ -78,6 +88,8 @@ def fit(
     anchor: Any = "predicted",
     ranks: Mapping[str, int] | None = None,
     layers: Layers = "all",
+    positions: Positions = "last",
+    site: Site | None = None,
     chat: bool | Literal["auto"] = "auto",
     prepend_bos: bool | None = None,
 ) -> Lens:
@@ -92,6 +104,10 @@ def fit(
         anchor: `"predicted"`, `"runner-up"`, `"least likely"`, `"random"` or `"none"`; or tokens,
             as an id or a list of ids or strings, one for all prompts or one for each.
         ranks: fixed ranks, such as `{"D": 12, "S": 16}`. Others follow the participation ratio.
+        positions: `"last"`, `"all"`, an index or a slice. Each prompt and position is then a row,
+            anchored on its own prediction. `"all"`, and a slice with no start, leave out the first
+            position and a template's opening. Of more than 10,000 rows, a sample is kept.
+        site: where in each block to read, and later to edit; by default `resid_post`.
         chat: whether to apply the model's chat template; `"auto"` does if there is one.
         prepend_bos: by default as the model's configuration says, and off under a chat template.
             Later calls tokenize as the fit did.
@@ -105,7 +121,8 @@ def fit(
     if prompts is None:
         raise TypeError("fit takes a model and prompts, or Residuals.")
     data = prompts if isinstance(prompts, Residuals) else PromptSet.of(prompts)
-    return Lens(new_fit(model, data, method, anchor, ranks, layers, chat, prepend_bos))
+    where = layers, positions, site
+    return Lens(new_fit(model, data, method, anchor, ranks, *where, chat, prepend_bos))
 
 
 class Lens:
@@ -128,7 +145,7 @@ class Lens:
     @property
     def residuals(self) -> Residuals:
         """The captured states, with their anchors and groups."""
-        return self._fit.residuals
+        return self._fit.held
 
     @property
     def model(self) -> Any:
@@ -231,16 +248,29 @@ class Lens:
         """
         return Lens(with_anchor(self._live, anchor))
 
-    def on(self, prompts: Prompts, *, model: Any = None) -> Lens:
+    def on(
+        self, prompts: Prompts, *, positions: Positions | None = None, model: Any = None
+    ) -> Lens:
         """A lens with the same bases on new states: those of other prompts, or of a changed model.
 
-        Nothing is fitted again, so its measures show how the bins hold out of sample. Pass `model`
-        to carry the bases over to other weights on purpose, also after changing the lens's own.
+        Nothing is fitted again, so its measures show how the bins hold out of sample. `positions`
+        are as in `fit`, and by default the fit's. Pass `model` to carry the bases over to other
+        weights on purpose, also after changing the lens's own.
 
         >>> held_out = pdsf.fit(model, prompts[::2]).on(prompts[1::2])
         >>> figure = held_out.energy().plot()
         """
-        return Lens(carried(self._live, prompts, model))
+        return Lens(carried(self._live, prompts, positions, model))
+
+    def with_bins(self, **directions: Any) -> Lens:
+        """A lens on which these names work wherever a bin's name does.
+
+        Each is a tensor or an array, `[d_model]` or `[d_model, rank]`, or a dict of them by layer.
+
+        >>> mine = lens.with_bins(plane=torch.randn(model.cfg.d_model, 2))
+        >>> run = mine.generate(prompts, pdsf.Rotate("plane"), max_new_tokens=4)
+        """
+        return Lens(with_bins(self._live, directions))
 
     # Measures
 
@@ -251,6 +281,13 @@ class Lens:
         1.0
         """
         return Energy(self._live, layers).run(**options)
+
+    def variance(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
+        """Each bin's share of the variance across rows, beside held-out rows and chance.
+
+        >>> figure = lens.on(prompts, positions="all").variance().plot()
+        """
+        return Variance(self._live, layers).run(**options)
 
     def dimension(self, layers: Layers = "all", **options: Unpack[ControlOptions]) -> Measure:
         """How many directions share the variance where D, S and F begin, by seven estimators.
@@ -359,6 +396,37 @@ class Lens:
         options.setdefault("controls", False)
         return compare_anchors(self._live, anchors, measures, layers, **options)
 
+    def compare(
+        self, other: Lens, layers: Layers = "all", **options: Unpack[ControlOptions]
+    ) -> Measure:
+        """How alike this lens's bins are to another's, at layers of the same depth.
+
+        Lenses of one width get principal angles, beside the split-half angle and chance. Lenses on
+        the same prompts get CKA, which also compares models of different widths.
+
+        >>> figure = lens.compare(lens.with_anchor("none")).plot(estimator="CKA")
+        """
+        if not isinstance(other, Lens):
+            raise TypeError(f"compare takes another Lens; got {type(other).__name__}.")
+        return compare(self._fit, other._fit, layers, **options)
+
+    def locate(self, vectors: Any, layers: Layers = "all") -> Location:
+        """The share of each vector, `[d_model]` or `[n, d_model]`, in each bin, beside chance.
+
+        P differs from prompt to prompt, so shares are averaged over the fitted prompts' anchors.
+
+        >>> states = lens.residuals.states[2]
+        >>> figure = lens.locate(states[0] - states[1]).plot()
+        """
+        return locate(self._fit, vectors, layers)
+
+    def writers(self, prompts: Prompts, *, layer: Layer = 0.7) -> Writers:
+        """How much each head, MLP and the embedding add to each bin of the prompts' last states.
+
+        >>> figure = lens.writers(prompts, layer=-1).plot()
+        """
+        return writers(self._live, PromptSet.of(prompts), layer)
+
     def trace(self, text: Prompts, *, layers: Layers = "all") -> Trace:
         """Each bin's share at every token and layer, each position anchored on its prediction.
 
@@ -411,10 +479,12 @@ class Lens:
         edits: Edits = None,
         *,
         layer: Layers = 0.7,
+        layers: InTurn = None,
         max_new_tokens: int = 64,
         seed: int = 42,
         temperature: float = 0.0,
         anchor: StepAnchor = "fixed",
+        record: bool = False,
     ) -> Generation:
         """Generate the baseline and every edited condition in one batched loop.
 
@@ -422,17 +492,19 @@ class Lens:
             edits: one edit or a dict of named ones. By default D, S, F-topK and the random bin
                 are rotated, and S and random also matched to D.
             layer: where to edit. With a list, all of those layers are edited at once.
+            layers: in place of `layer`, those to edit in turn, as in `divergence`.
             temperature: above 0, sample, with the same draws for the baseline and every edit.
             anchor: `"fixed"` keeps the prompt's first clean prediction. `"follow"` takes at each
                 step what the unedited model would predict after the same tokens, at twice the cost.
+            record: keep the parts before and after the edit at each step.
 
         >>> run = lens.generate(prompts, {"no S": lambda parts, step: parts.state - parts.S},
         ...                     max_new_tokens=8)
         >>> run.summary()["condition"].tolist()
         ['no S']
         """
-        live, texts = self._live, PromptSet.of(prompts)
-        return generate(live, texts, edits, layer, max_new_tokens, seed, temperature, anchor)
+        options = max_new_tokens, seed, temperature, anchor, record
+        return generate(self._live, PromptSet.of(prompts), edits, layer, layers, *options)
 
     def divergence(
         self,
@@ -464,15 +536,48 @@ class Lens:
         return divergence(self._live, PromptSet.of(prompts), edits, layers, seeds, pushes, *options)
 
     def effects(
-        self, prompts: Prompts, edits: Edits = None, *, layer: Layers = 0.15, seed: int = 42
+        self,
+        prompts: Prompts,
+        edits: Edits = None,
+        *,
+        layer: Layers = 0.15,
+        layers: InTurn = None,
+        metric: Metric | None = None,
+        seed: int = 42,
     ) -> Effects:
         """Edit one pass: the next token's KL, and how the parts recover in the layers above.
 
-        The default edits are those of `generate`, and F mixed and halved.
+        Args:
+            edits: by default those of `generate`, and F mixed and halved.
+            layers: in place of `layer`, those to edit in turn, as in `divergence`.
+            metric: a function `(logits, prompts) -> [batch]` of next-token logits,
+                `[batch, d_vocab]`, and of which prompt each row is, `[batch]`.
 
         >>> figure = lens.effects(prompts).plot_recovery()
         """
-        return effects(self._live, PromptSet.of(prompts), edits, layer, seed)
+        return effects(self._live, PromptSet.of(prompts), edits, layer, layers, seed, metric)
+
+    def score(
+        self,
+        prompts: Prompts,
+        continuations: Any,
+        edits: Edits = None,
+        *,
+        layer: Layers = 0.7,
+        layers: InTurn = None,
+        seed: int = 42,
+        anchor: StepAnchor = "fixed",
+    ) -> Scores:
+        """The log-probability of a continuation after each prompt, under each edit.
+
+        `continuations` is one for all prompts or one for each: a text, with any leading space, or a
+        list of ids. Edits act as if it were being generated. Other arguments are those of
+        `generate`; with `edits={}`, only the baseline is scored.
+
+        >>> figure = lens.score(prompts, " the end", pdsf.Freeze("F"), layers="all").plot()
+        """
+        live, texts = self._live, PromptSet.of(prompts)
+        return score(live, texts, continuations, edits, layer, layers, seed, anchor)
 
     def direction_vs_magnitude(
         self,
@@ -494,16 +599,21 @@ class Lens:
         prompts: Prompts,
         edit: Edit | None = None,
         *,
-        layer: Layer = 0.7,
+        layer: Layers = 0.7,
         bins: str | Sequence[str] = ("P", "D", "S", "F"),
         max_new_tokens: int = 64,
         seed: int = 42,
+        temperature: float = 0.0,
+        anchor: StepAnchor = "fixed",
     ) -> Tracking:
         """Record the parts at every step of generation, after `edit` if given, and fit F's decay.
 
+        Options are those of `generate`. Of several edited layers, the highest is read.
+
         >>> figure = lens.track(prompts, bins=["F-static", "F-dynamic"], max_new_tokens=8).plot()
         """
-        return track(self._live, PromptSet.of(prompts), edit, layer, bins, max_new_tokens, seed)
+        options = max_new_tokens, seed, temperature, anchor
+        return track(self._live, PromptSet.of(prompts), edit, layer, bins, *options)
 
     def lag_response(
         self,
@@ -544,28 +654,41 @@ class Lens:
 
     @contextmanager
     def hooks(
-        self, edit: Edit, prompts: Prompts, *, layer: Layers = 0.7, seed: int = 42
+        self,
+        edit: Edit,
+        prompts: Prompts,
+        *,
+        layer: Layers = 0.7,
+        seed: int = 42,
+        site: Site | None = None,
     ) -> Iterator[dict[str, Any]]:
         """Attach an edit as ordinary hooks, and yield the arguments for the model's `generate`.
 
-        Steps restart at each pass over the prompts. The hooks come off when the block ends.
+        Steps restart at each pass over the prompts. The hooks come off when the block ends. They
+        act where the lens was fitted, or with its bases at another `site` of the same block.
 
         >>> with lens.hooks(pdsf.Rotate("S"), ["Once upon a time"], layer=0.7) as inputs:
         ...     tokens = model.generate(**inputs, max_new_tokens=4, do_sample=False, verbose=False)
         """
-        hooks = hooks_for(self._live, edit, PromptSet.of(prompts), layer, seed)
+        hooks = hooks_for(self._live, edit, PromptSet.of(prompts), layer, seed, site)
         with hooks.registered():
             yield hooks.generate_inputs()
 
     def fwd_hooks(
-        self, edit: Edit, prompts: Prompts, *, layer: Layers = 0.7, seed: int = 42
+        self,
+        edit: Edit,
+        prompts: Prompts,
+        *,
+        layer: Layers = 0.7,
+        seed: int = 42,
+        site: Site | None = None,
     ) -> list[Hook]:
         """The same hooks as a list, for `run_with_hooks`, or `hooks` around `run_with_cache`.
 
         >>> hooks = lens.fwd_hooks(pdsf.Rotate("D"), prompts, layer=0.7)
         >>> logits = model.run_with_hooks(**lens.inputs(prompts), fwd_hooks=hooks)
         """
-        return hooks_for(self._live, edit, PromptSet.of(prompts), layer, seed).as_list()
+        return hooks_for(self._live, edit, PromptSet.of(prompts), layer, seed, site).as_list()
 
     def inputs(self, prompts: Prompts) -> dict[str, Tensor]:
         """Arguments for a forward pass: tokenized as in the fit, and padded on the left.
@@ -588,13 +711,16 @@ class Lens:
 
         return explore(self, prompt, max_new_tokens=max_new_tokens)
 
-    def save(self, path: PathLike) -> Path:
+    def save(self, path: PathLike, residuals: bool = True) -> Path:
         """Save the residuals, the bases and the provenance to one file, atomically.
+
+        With `residuals=False`, the file has none of your prompts, and of their states only the
+        mean. That lens still edits and generates.
 
         >>> pdsf.Lens.load(lens.save("lens.pdsf")).ranks.equals(lens.ranks)
         True
         """
-        return storage.save(path, "Lens", self._fit.to_dict())
+        return storage.save(path, "Lens", (self._fit if residuals else bare(self._live)).to_dict())
 
     @classmethod
     def load(cls, path: PathLike, model: Any = None) -> Lens:
@@ -605,8 +731,10 @@ class Lens:
         return cls(FittedModel.joined(Fit.from_dict(storage.load(path, ["Lens"])[1]), model))
 
     def __repr__(self) -> str:
-        name = self.residuals.source.get("model", "activations")
-        size = f"{len(self.layers)} layers, {self.residuals.states.shape[1]} prompts"
+        held = self._fit.residuals
+        name, size = held.source.get("model", "activations"), f"{len(self.layers)} layers, "
+        size += "no residuals" if self._fit.bare else f"{len(held.prompts or held.owners)} prompts"
+        size += "" if held.rows is None else f", {held.source['rows']:,} rows"
         return f"Lens({name}, {size}, method={self.method!r}, anchor={self._fit.anchor!r})"
 
     def _repr_html_(self) -> str:

@@ -28,10 +28,10 @@ class Bench:
         self.parts = split(lens.residuals.states[0], bases, lens._fit.directions)
         donors = split(lens.residuals.states[0].flip(0), bases, lens._fit.directions.flip(0))
         self.donors, texts = donors, tuple(f"prompt {i}" for i in range(80))
-        self.run = pdsf.Run(texts, 0, seed, bases, lambda prompts: donors)
+        self.run = pdsf.Run(texts, 0, seed, bases, lambda prompts: donors, None, None, 1)
 
     def apply(self, edit, index=0):
-        step = pdsf.Step(index, torch.arange(80), 0, self.run.seed)
+        step = pdsf.Step(index, torch.arange(80), 0, self.run.seed, None, None)
         return self.parts.of(start(edit, self.run)(self.parts, step))
 
     def keeps(self, after, bins):
@@ -193,7 +193,7 @@ def test_freeze_gives_the_part_that_was_computed_at_the_source_step(edit, source
     function = edit.start(bench.run)
     for t, source in enumerate(sources):
         now = bench.parts.of((1 + t) * bench.parts.state)
-        after = now.of(function(now, pdsf.Step(t, torch.arange(80), 0, 0)))
+        after = now.of(function(now, pdsf.Step(t, torch.arange(80), 0, 0, None, None)))
         assert_close(after.F, (1 + source) * bench.parts.F, **CLOSE)
         assert_close(after.D, now.D, **CLOSE)
 

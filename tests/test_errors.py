@@ -12,7 +12,42 @@ from pdsf_lens.arguments import block_of
 LONG = "word " * 400
 D = pdsf.Rotate("D")
 BAD_CALLS = {
-    "Unknown bin 'X'. Choose from P, D": lambda lens: pdsf.Rotate("X"),
+    "Unknown bin 'X'. Choose from P, D": lambda lens: lens.effects("Hi", pdsf.Rotate("X")),
+    "its donor has 1, .* donors of the same length": lambda lens: lens.effects(
+        "a b c", pdsf.WholePrompt(pdsf.Patch("D", "a"))
+    ),
+    "counted from the end, from -2 to -1": lambda lens: lens.effects(
+        "a b c", pdsf.AtPositions(pdsf.Patch("D", "a b"), -3)
+    ),
+    "one donor for all prompts, or one for each of 3": lambda lens: lens.effects(
+        ["a", "b", "c"], pdsf.Patch("D", ["a", "b"])
+    ),
+    "Donor 0 has": lambda lens: lens.effects("a", pdsf.Patch("D", LONG)),
+    "Position 3 is out of range for prompt 1.*Use 0 to 2": lambda lens: lens.effects(
+        ["a b c d", "a b c"], pdsf.AtPositions(D, 3)
+    ),
+    "holds no position": lambda lens: lens.on("a b", positions=slice(5, 9)),
+    "2 lists of positions for 1 prompts": lambda lens: lens.effects(
+        "a", pdsf.AtPositions(D, [[0], [0]])
+    ),
+    "Unknown positions 0.5": lambda lens: pdsf.AtPositions(D, 0.5),
+    "Transpose a matrix whose vectors are columns": lambda lens: lens.locate(torch.ones(96, 2)),
+    "Vector 1 is zero": lambda lens: lens.locate(torch.eye(96)[:2] * torch.tensor([[1], [0]])),
+    "Transpose directions that are rows": lambda lens: lens.with_bins(x=torch.ones(2, 96)),
+    "D is the name of a built-in bin": lambda lens: lens.with_bins(D=torch.ones(96)),
+    "give a dict from layers to vectors": lambda lens: lens.effects(
+        "a", pdsf.Add(torch.ones(4, 96))
+    ),
+    "no vector for layer 1": lambda lens: lens.effects("a", pdsf.Add({0: torch.ones(96)}), layer=1),
+    "one number for each row of logits": lambda lens: lens.effects(
+        "a", D, metric=lambda x, p: x.mean()
+    ),
+    "Continuation 1 is empty": lambda lens: lens.score(["a", "b"], ["c", ""]),
+    "one continuation for all prompts": lambda lens: lens.score(["a", "b"], [5, 6]),
+    "Unknown site 'mlp'": lambda lens: lens.fwd_hooks(D, "a", site="mlp"),
+    "differ in their prompts": lambda lens: lens.divergence(
+        "a", D, layers=0, max_new_tokens=1
+    ).compare(lens.divergence("b", D, layers=0, max_new_tokens=1)),
     "Unknown bin 'd'": lambda lens: lens.decompose()["d"],
     "F differs from prompt to prompt": lambda lens: lens.basis("F", 0),
     "Unknown layer 4. Give a block from 0 to 3": lambda lens: lens.basis("D", 4),

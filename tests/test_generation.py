@@ -155,7 +155,9 @@ def test_the_push_is_the_relative_size_of_the_change(lens, prompts):
 
 def test_whole_prompt_and_several_layers_equal_plain_hooks(either):
     vector = 2 * torch.randn(tiny.WIDTH, generator=torch.Generator().manual_seed(1)).to(tiny.DEVICE)
-    run = either.generate(UNEVEN, {"x": pdsf.WholePrompt(pdsf.Add(vector))}, layer=[0, 2], **STEPS)
+    run = either.generate(
+        UNEVEN, {"x": pdsf.WholePrompt(pdsf.Add(vector), bos=True)}, layer=[0, 2], **STEPS
+    )
     hooks = [(f"blocks.{i}.hook_resid_post", lambda resid, hook: resid + vector) for i in (0, 2)]
     for text, expected in zip(UNEVEN, run.tokens["x"], strict=True):
         tokens = either.inputs(text)["input"]

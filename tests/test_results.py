@@ -50,6 +50,32 @@ def test_comparisons_are_paired():
     assert gap.p_value == pytest.approx(stats.binomtest(0, 14).pvalue)
 
 
+def test_two_runs_are_compared_condition_by_condition():
+    first = [0, 1, 2, 3, 4, 5, 6] * 2
+    later = [f + (f > 0) for f in first]
+    own, other = divergence({"a": first, "b": first}, [8] * 14), divergence({"b": later}, [8] * 14)
+    (gap,) = own.compare(other).itertuples()
+    assert (gap.condition, gap.steps_unchanged) == ("b", pytest.approx(-6 / 7))
+    assert gap.p_value == pytest.approx(stats.binomtest(0, 12).pvalue)
+
+
+def test_the_kind_of_change_is_compared_between_depths_prompt_by_prompt():
+    kinds = {
+        0: ["Failure"] * 9 + ["Variant"] * 3,
+        2: ["Failure"] * 2 + ["Variant"] * 9 + ["Failure"],
+    }
+    rows = [
+        (p, "D", layer, 0.1, kind, p == 0) for layer in kinds for p, kind in enumerate(kinds[layer])
+    ]
+    frame = pd.DataFrame(
+        rows, columns=["prompt", "condition", "layer", "push", "outcome", "flagged"]
+    )
+    outcomes = pdsf.Outcomes(frame, {"n_layers": 4, "labels": "judge"})
+    assert outcomes.summary()["Failure"].tolist() == [8 / 11, 2 / 11]
+    (gap,) = outcomes.compare("Failure", 0, -2).itertuples()
+    assert (gap.value, gap.p_value) == pytest.approx((6 / 11, stats.binomtest(7, 8).pvalue))
+
+
 def test_outcome_shares_leave_out_degenerate_baselines(lens, prompts):
     run = lens.generate(prompts[:3], {"x": pdsf.Rotate("D")}, max_new_tokens=2)
     sound, loop = "The ferry left at dawn and nobody waved from the pier.", "no " * 30
@@ -92,6 +118,7 @@ def marked_up(model):
 def figures(result):
     names = [name for name in dir(result) if name.startswith("plot")]
     skipped = set() if "dose" in result.frame else {"plot_dose"}
+    skipped |= {"plot_recovery"} if "position" in result.frame else set()
     return [getattr(result, name)() for name in names if name not in skipped]
 
 

@@ -27,7 +27,7 @@ def test_every_result_comes_back_whole(lens, tmp_path):
             a, b = getattr(loaded, field.name), getattr(result, field.name)
             if isinstance(a, pd.DataFrame):
                 pd.testing.assert_frame_equal(a, b, check_exact=True)
-            elif field.name in ("kl", "parts"):
+            elif field.name in ("kl", "parts", "before", "after"):
                 torch.testing.assert_close(a, b, atol=0, rtol=0, equal_nan=True)
             else:
                 assert a == b, (name, field.name)

@@ -28,7 +28,14 @@ from torch import Tensor
 from pdsf_lens.arguments import SEED
 from pdsf_lens.decomposition.householder import Complement
 from pdsf_lens.decomposition.pca import Axes, after, rounded_ratio, window
-from pdsf_lens.decomposition.subspaces import CUT_AFTER, RANK_BOUNDS, Bin, Subspaces, check_bin
+from pdsf_lens.decomposition.subspaces import (
+    BINS,
+    CUT_AFTER,
+    RANK_BOUNDS,
+    Bin,
+    Subspaces,
+    check_bin,
+)
 from pdsf_lens.decomposition.tilt import Tilt
 
 States = Float[Tensor, "layer prompt d_model"]
@@ -45,7 +52,11 @@ def fit_bases(H: States, u: Anchors, fixed: Ranks) -> Bases:
     Taking leading axes out of X leaves its other axes as they were. So the axes of Y and Z are
     the later axes of X, and one decomposition serves all three bins.
     """
-    axes = Axes.of(without_anchors(H, u))
+    return bases_along(Axes.of(without_anchors(H, u)), fixed)
+
+
+def bases_along(axes: Axes, fixed: Ranks) -> Bases:
+    """The bases that are cut from the principal axes of X."""
     return cut_axes(axes, choose_ranks(axes, fixed))
 
 
@@ -88,7 +99,7 @@ class Parts:
     """States of shape `[..., d_model]` and their part in every bin, each computed on first use.
 
     A bin is one of `"P"`, `"D"`, `"S"`, `"F"`, `"F-topK"`, `"F-dynamic"`, `"F-static"` and
-    `"random"`, or your own directions as a `[d_model, rank]` tensor.
+    `"random"`, or your own directions, by their name or as a `[d_model, rank]` tensor.
 
     >>> parts = lens.decompose("The capital of France is")
     >>> torch.allclose(parts.P + parts.D + parts.S + parts.F, parts.state, atol=1e-5)
@@ -177,7 +188,7 @@ class AnchoredBases:
         """Whether the bin is cut from h − h_P. The user's own directions are cut from h."""
         if bin == "random":
             return self.subspaces.method.tilts
-        return isinstance(bin, str) and bin != "P"
+        return isinstance(bin, str) and bin in BINS and bin != "P"
 
     def __getitem__(self, bin: Bin) -> Basis | Complement:
         if check_bin(bin) not in self._made:
@@ -192,7 +203,7 @@ class AnchoredBases:
             outside = self._anchor_after(last) if self.subspaces.reserves_anchor else None
             return Complement(self.subspaces.up_to(last, self.seed), outside)
         B, tilt = self.subspaces.basis(bin, self.seed), None
-        if isinstance(bin, str) and self.subspaces.method.tilts:
+        if isinstance(bin, str) and bin in BINS and self.subspaces.method.tilts:
             v = self._anchor_after(CUT_AFTER[bin]) if bin in CUT_AFTER else self.u
             tilt = Tilt.away_from(v, B, self.subspaces.up_to(bin, self.seed))
         return Basis(B if B.ndim == 2 else rearrange(B, "layer d k -> layer 1 d k"), tilt)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from einops import einsum, rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pdsf_lens.decomposition.vectors import NOISE
@@ -22,6 +22,21 @@ from pdsf_lens.decomposition.vectors import NOISE
 def centre(rows: Float[Tensor, "*batch row d"]) -> Float[Tensor, "*batch row d"]:
     """Remove the mean row."""
     return rows - rows.mean(dim=-2, keepdim=True)
+
+
+def variance_shares(
+    parts: Float[Tensor, "bin batch row d"], counted: Bool[Tensor, "batch row"] | None = None
+) -> Float[Tensor, "bin batch"]:
+    """Each part's variance across the counted rows, as a share of the first four parts' together.
+
+    Each row has its own anchor, so those four variances need not add up to the state's.
+    """
+    weights = (
+        torch.ones_like(parts[0, ..., :1]) if counted is None else counted[..., None].to(parts)
+    )
+    mean = (parts * weights).sum(dim=-2, keepdim=True) / weights.sum(dim=-2, keepdim=True)
+    variances = ((parts - mean) * weights).norm(dim=-1).double().square().sum(dim=-1)
+    return variances / variances[:4].sum(dim=0)
 
 
 def fix_signs(columns: Float[Tensor, "*batch d k"]) -> Float[Tensor, "*batch d k"]:
@@ -76,6 +91,7 @@ class Axes:
     """The principal axes of each layer's rows. Axes past the numerical rank are zero.
 
     `rows` are centred. They are those that the axes were found in, unless `over` put in others.
+    Axes that were found from sums alone have none.
     """
 
     rows: Float[Tensor, "layer row d"]
@@ -87,12 +103,17 @@ class Axes:
     def of(cls, rows: Float[Tensor, "layer row d"]) -> Axes:
         """Centre `rows` and find their axes."""
         rows = rows.double()
-        n, d = rows.shape[-2:]
-        centred = centre(rows)
-        values, vectors = torch.linalg.eigh(scatter(centred))
-        typical = torch.linalg.matrix_norm(rows)[:, None] / math.sqrt(n)
-        floor = (NOISE * (1 + math.sqrt(n / d)) * typical).square()
-        return cls(centred, (values * (values > floor)).flip(-1), vectors.flip(-1), centred)
+        centred, squares = centre(rows), torch.linalg.matrix_norm(rows).square()
+        return cls(centred, *_eigen(scatter(centred), squares, *rows.shape[-2:]), centred)
+
+    @classmethod
+    def of_sums(
+        cls, n: int, sums: Float[Tensor, "layer d"], products: Float[Tensor, "layer d d"]
+    ) -> Axes:
+        """The axes of n rows x, from Σx and Σxxᵀ."""
+        covariance = products - einsum(sums, sums / n, "layer i, layer j -> layer i j")
+        squares, none = einsum(products, "layer i i -> layer"), products[:, :0]
+        return cls(none, *_eigen(covariance, squares, n, sums.shape[-1]), none)
 
     def over(self, rows: Float[Tensor, "layer row d"]) -> Axes:
         """The same axes and variances, to take the scores of other rows along them."""
@@ -109,7 +130,7 @@ class Axes:
         n, d = self._found_in.shape[-2:]
         variances = rearrange(self.variances[:, : max(1, count)], "layer k -> layer 1 k")
         vectors = self._vectors[..., : variances.shape[-1]]
-        if n <= d:
+        if 0 < n <= d:  # the vectors are those of the Gram matrix
             vectors = ((vectors * variances.rsqrt()).mT @ self._found_in).mT
         return fix_signs(torch.where(variances > 0, vectors, 0))
 
@@ -120,6 +141,15 @@ class Axes:
     def basis(self, count: Int[Tensor, "layer"]) -> Float[Tensor, "layer d widest"]:
         """Each layer's first `count` axes."""
         return window(self.directions(int(count.max())), 0, count)
+
+
+def _eigen(
+    matrix: Float[Tensor, "layer m m"], squares: Float[Tensor, "layer"], n: int, d: int
+) -> tuple[Float[Tensor, "layer m"], Float[Tensor, "layer m m"]]:
+    """Eigenvalues, largest first, and their vectors. The rows' sum of squares sets the noise."""
+    values, vectors = torch.linalg.eigh(matrix)
+    floor = (NOISE * (1 + math.sqrt(n / d))) ** 2 * squares[:, None] / n
+    return (values * (values > floor)).flip(-1), vectors.flip(-1)
 
 
 def rank_of(basis: Float[Tensor, "*batch d k"]) -> Int[Tensor, "*batch"]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pdsf_lens.decomposition.draws import haar
 from pdsf_lens.decomposition.methods import Method
-from pdsf_lens.decomposition.pca import rank_of
+from pdsf_lens.decomposition.pca import rank_of, stack_padded
 from pdsf_lens.errors import Refusal
 
 PARTS = ("P", "D", "S", "F")
@@ -30,24 +30,17 @@ Bin = str | Tensor
 
 
 def check_bin(bin: Bin) -> Bin:
-    """The bin, if it is a bin's name or a tensor of directions."""
-    if not isinstance(bin, Tensor) and not (isinstance(bin, str) and bin in BINS):
-        raise Refusal(
-            f"Unknown bin {bin!r}. Choose from {', '.join(BINS)}, "
-            "or pass your own directions as a [d_model, rank] tensor."
-        )
+    """The bin, if it is a name or a tensor of directions. Only a lens knows which names it has."""
+    if not isinstance(bin, Tensor | str):
+        raise _unknown(bin, BINS)
     return bin
 
 
-def named_bins(bins: str | Iterable[str]) -> list[str]:
-    """One bin or several, for a table that has to call each by a name."""
-    names: list[Any] = [bins] if isinstance(bins, str | Tensor) else list(bins)
-    if not names or not all(isinstance(name, str) and name in BINS for name in names):
-        raise Refusal(
-            f"Unknown bins {bins!r:.60}. Name some of {', '.join(BINS)}; for directions of your "
-            "own, use lens.split(...)[directions]."
-        )
-    return list(dict.fromkeys(names))
+def _unknown(bin: object, names: Iterable[str]) -> Refusal:
+    return Refusal(
+        f"Unknown bin {bin!r:.60}. Choose from {', '.join(names)}, or pass your own directions as "
+        "a [d_model, rank] tensor, which lens.with_bins can name."
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +49,7 @@ class Subspaces:
 
     With a leading layer axis, each basis is padded with zero columns to the widest rank.
     `dynamic` supplies the basis of F-dynamic, which needs a model and is fitted on first use.
+    `own` has the user's named directions at each layer, or None where they gave none.
     """
 
     bases: Mapping[str, Float[Tensor, "*layer d_model rank"]]
@@ -63,6 +57,18 @@ class Subspaces:
     method: Method
     anchored: bool
     dynamic: Callable[[], Float[Tensor, "*layer d_model rank"]] | None = None
+    own: Mapping[str, Sequence[Tensor | None]] = field(default_factory=dict)
+
+    def named(self, bins: str | Iterable[str]) -> list[str]:
+        """One bin or several, for a table that has to call each by a name."""
+        names: list[Any] = [bins] if isinstance(bins, str | Tensor) else list(bins)
+        for name in names or [bins]:
+            if not isinstance(name, str) or name not in (*BINS, *self.own):
+                raise Refusal(
+                    f"Unknown bins {bins!r:.60}. Name some of {', '.join([*BINS, *self.own])}, or "
+                    "name directions of your own with lens.with_bins."
+                )
+        return list(dict.fromkeys(names))
 
     @property
     def d_model(self) -> int:
@@ -82,7 +88,8 @@ class Subspaces:
 
         bases, dynamic = {bin: trim(basis) for bin, basis in self.bases.items()}, self.dynamic
         trimmed = dynamic and (lambda: trim(dynamic()))
-        return replace(self, bases=bases, mean=self.mean[index], dynamic=trimmed)
+        own = {name: [layers[index]] for name, layers in self.own.items()}
+        return replace(self, bases=bases, mean=self.mean[index], dynamic=trimmed, own=own)
 
     def to(self, like: Tensor) -> Subspaces:
         """The same bases with the dtype and device of `like`."""
@@ -93,6 +100,10 @@ class Subspaces:
         """The stored basis of a bin, or the user's directions made orthonormal."""
         if isinstance(bin := check_bin(bin), Tensor):
             return self._orthonormal(bin)
+        if bin in self.own:
+            return self._own(bin)
+        if bin not in BINS:
+            raise _unknown(bin, [*BINS, *self.own])
         if bin == "random":
             return self.method.random_basis(seed, self.d_model).to(self.mean)
         if bin == "F-dynamic":
@@ -128,12 +139,18 @@ class Subspaces:
         """The share of a state's energy that a random subspace of the bin's rank holds."""
         return self.rank(bin).double() / (self.d_model - self.method.centred)
 
+    def _own(self, name: str) -> Float[Tensor, "*layer d_model rank"]:
+        """Where the user gave no directions, the bin is empty."""
+        empty = self.mean.new_zeros(self.d_model, 0)
+        bases = [empty if given is None else self._orthonormal(given) for given in self.own[name]]
+        return bases[0] if self.mean.ndim == 1 else stack_padded([basis[None] for basis in bases])
+
     def _orthonormal(self, directions: Tensor) -> Float[Tensor, "d_model rank"]:
         columns = directions.unsqueeze(-1) if directions.ndim == 1 else directions
         if columns.ndim != 2 or columns.shape[0] != self.d_model or not columns.shape[1]:
             raise Refusal(
                 f"A basis has one direction per column, shape [{self.d_model}, rank]; "
-                f"got {list(directions.shape)}."
+                f"got {list(directions.shape)}. Transpose directions that are rows."
             )
         columns = self.method.visible(columns.T).T.to(self.mean)
         overlaps = columns.T @ columns - torch.eye(columns.shape[1]).to(columns)

@@ -1,15 +1,18 @@
 """`Add` and `Transplant`: put in a vector of your own, or another prompt's part."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens.arguments import as_floats, block_of
 from pdsf_lens.decomposition.fit_and_split import Parts
 from pdsf_lens.decomposition.subspaces import Bin, check_bin
 from pdsf_lens.decomposition.vectors import length, unit
-from pdsf_lens.edits.protocol import BinEdit, Builtin, EditFunction, Run, Step, describe, digest
+from pdsf_lens.edits.protocol import BinEdit, Builtin, EditFunction, Run, Step, describe
 from pdsf_lens.errors import Refusal
 from pdsf_lens.prompts import PromptSet
 
@@ -20,6 +23,8 @@ def _per_prompt(rows: Tensor, run: Run, what: str) -> Float[Tensor, "prompt d_mo
         raise Refusal(
             f"Give one {what} for all prompts or one for each: shape [{shape[1]}] or "
             f"{list(shape)}; got {list(rows.shape)}."
+            + " For one per layer, give a dict from layers to vectors."
+            * (what == "vector")
         )
     return rows.to(run.mean).expand(shape)
 
@@ -28,24 +33,39 @@ def _per_prompt(rows: Tensor, run: Run, what: str) -> Float[Tensor, "prompt d_mo
 class Add(Builtin):
     """Add a vector, `[d_model]` or `[prompt, d_model]`, or only its part in `bin`.
 
-    >>> states = lens.residuals.states[-1]
-    >>> steer = pdsf.Add(states[0] - states[1], bin="D")
-    >>> run = lens.generate(prompts, steer, layer=-1, max_new_tokens=4)
+    The vector is a tensor or an array. A dict of them gives one for each edited layer.
+
+    >>> states = lens.residuals.states
+    >>> steer = pdsf.Add({layer: states[layer, 0] - states[layer, 1] for layer in (1, 2)}, bin="D")
+    >>> run = lens.generate(prompts, steer, layer=[1, 2], max_new_tokens=4)
     """
 
-    vector: Float[Tensor, "*prompt d_model"]
+    vector: Any
     bin: Bin | None = None
     stateless: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.vector, Tensor):
-            raise TypeError(f"Add takes a tensor first, then a bin; got {type(self.vector)}.")
+        given, floats = self.vector, partial(as_floats, "The first argument of Add")
+        by_layer = isinstance(given, Mapping)
+        vars(self)["vector"] = (
+            {k: floats(v) for k, v in given.items()} if by_layer else floats(given)
+        )
         if self.bin is not None:
             check_bin(self.bin)
 
+    def _at(self, run: Run) -> Float[Tensor, "*prompt d_model"]:
+        if not isinstance(self.vector, dict):
+            return self.vector
+        held = {block_of(layer, run.n_layers): vector for layer, vector in self.vector.items()}
+        if run.layer not in held:
+            raise Refusal(
+                f"Add has no vector for layer {run.layer}. Give one, or edit only {list(held)}."
+            )
+        return held[run.layer]
+
     def start(self, run: Run) -> EditFunction:
         """Check the vector's shape."""
-        vectors = run.subspaces.method.visible(_per_prompt(self.vector, run, "vector"))
+        vectors = run.subspaces.method.visible(_per_prompt(self._at(run), run, "vector"))
         bin = self.bin
         if bin is None:
             return lambda parts, step: parts.state + vectors[step.prompts]
@@ -58,7 +78,8 @@ class Transplant(BinEdit):
     """Replace a part by a donor prompt's, projected into the recipient's bin, at the same length.
 
     `donors` is one prompt for all, or one for each. A donor's part is that of its last token. For
-    P, which is only a line, the donor's own direction is used as it is.
+    P, which is only a line, the donor's own direction is used as it is. To ask what a part carries,
+    use `Patch`, which rescales nothing.
 
     >>> swap = pdsf.Transplant("D", "Write a list of three fruits.")
     >>> run = lens.generate(prompts, {"swapped": swap}, max_new_tokens=4)
@@ -85,4 +106,4 @@ class Transplant(BinEdit):
         return transplant
 
     def __repr__(self) -> str:
-        return f"Transplant({describe(self.bin)}, donors#{digest(self.donors.texts)})"
+        return f"Transplant({describe(self.bin)}, {describe(self.donors)})"

@@ -1,9 +1,10 @@
-"""Edits made of other edits: matched, dosed, chained, limited in time or spread over the prompt."""
+"""Edits made of other edits: matched, dosed, chained or limited in time."""
 
 import math
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,10 +15,11 @@ from pdsf_lens.edits.protocol import Builtin, Edit, EditFunction, Run, Step, des
 from pdsf_lens.errors import Refusal
 
 
-class _Wrapper(Builtin):
+class Wrapper(Builtin):
     """An edit that has memory exactly when one of the edits inside it has."""
 
     edit: Edit
+    outermost: ClassVar[bool] = False
 
     @property
     def _inner(self) -> tuple[Edit, ...]:
@@ -31,12 +33,15 @@ class _Wrapper(Builtin):
     def __post_init__(self) -> None:
         for edit in self._inner:
             protocol.check_edit(edit)
-            if isinstance(edit, WholePrompt):
-                raise Refusal(f"Put WholePrompt outermost, around {type(self).__name__}(...).")
+            if isinstance(edit, Wrapper) and edit.outermost:
+                raise Refusal(
+                    f"Put {type(edit).__name__} outermost, around {type(self).__name__}(...). An "
+                    "edit inside it can read step.position."
+                )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Matched(_Wrapper):
+class Matched(Wrapper):
     """Turn the state the way `edit` pushes it, through the angle that `to` would, at the same norm.
 
     Bins hold very different shares of the state, so rotating them is not a fair race. This is the
@@ -66,7 +71,7 @@ class Matched(_Wrapper):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Dose(_Wrapper):
+class Dose(Wrapper):
     """Push the state the way `edit` does, by exactly `push` times the state's norm.
 
     >>> run = lens.generate(prompts, pdsf.Dose(pdsf.Rotate("D"), 0.1), max_new_tokens=4)
@@ -91,7 +96,7 @@ class Dose(_Wrapper):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class OfMean(_Wrapper):
+class OfMean(Wrapper):
     """Add the change that `edit` would make to the mean state of the fitted prompts.
 
     This is the control for a part's shared mean: it touches nothing that sets a prompt apart.
@@ -109,7 +114,7 @@ class OfMean(_Wrapper):
         )
 
 
-class Chain(_Wrapper):
+class Chain(Wrapper):
     """Apply edits in turn, each to the state that the one before left.
 
     >>> both = pdsf.Chain(pdsf.Rotate("D"), pdsf.Scale("S", 0.5))
@@ -140,7 +145,7 @@ class Chain(_Wrapper):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AtSteps(_Wrapper):
+class AtSteps(Wrapper):
     """Apply an edit at the given step or steps only. An edit with memory still sees every step.
 
     >>> once = pdsf.AtSteps(pdsf.Mix("F"), 0)
@@ -172,25 +177,3 @@ class AtSteps(_Wrapper):
             return parts.state
 
         return limited
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class WholePrompt(_Wrapper):
-    """Extend an edit from the prompt's last position to all of them. They all count as step 0.
-
-    >>> run = lens.generate(prompts, pdsf.WholePrompt(pdsf.Rotate("S")), max_new_tokens=4)
-    """
-
-    edit: Edit
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.stateless:
-            raise Refusal(
-                f"{describe(self.edit)} keeps memory from step to step, so it cannot cover a whole "
-                "prompt at once. If it keeps none, give it the attribute stateless = True."
-            )
-
-    def start(self, run: Run) -> EditFunction:
-        """Start the edit."""
-        return start(self.edit, run)

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from pdsf_lens.decomposition.fit_and_split import Parts
 from pdsf_lens.decomposition.subspaces import Bin, Subspaces, check_bin
 from pdsf_lens.errors import Refusal
+from pdsf_lens.prompts import PromptSet
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Step:
     """Where an edit is being applied.
 
     `index` is 0 in the prompt pass and grows by one per generated token. `prompts`, `[batch]`,
-    says which prompt each row is, however rows were sorted, batched or dropped.
+    says which prompt each row is, however rows were sorted, batched or dropped. `position`,
+    `[batch]`, counts each row's tokens from 0, with any BOS and template and without padding.
 
     >>> def fade(parts, step):
     ...     return parts.state - parts.S / (1 + step.index)
@@ -29,14 +31,25 @@ class Step:
     prompts: Int[Tensor, "batch"]
     layer: int
     seed: int
+    position: Int[Tensor, "batch"]
+    _token: Int[Tensor, "batch"] | None
+
+    @property
+    def token(self) -> Int[Tensor, "batch"]:
+        """The id of the token that each row is reading."""
+        if self._token is None:
+            raise Refusal("A list of hooks cannot see generated tokens. Use lens.hooks for that.")
+        return self._token
 
 
 @dataclass(frozen=True)
 class Run:
     """What an edit's `start` method is told, once for each batch and layer.
 
-    `texts` are all of the call's prompts, which `step.prompts` indexes. `decompose(prompts)` gives
-    the clean `Parts` of any prompts at this layer, each `[prompt, d_model]`.
+    `texts` are all of the call's prompts, which `step.prompts` indexes, and `lengths` their numbers
+    of tokens. `decompose(prompts)` gives the clean `Parts` of any prompts' last states at this
+    layer. `follow(donors)` gives a function from a step to the states that the donors have at the
+    same place in their own clean run, which are NaN once that has ended.
 
     >>> class Accumulate:
     ...     def start(self, run):
@@ -53,6 +66,9 @@ class Run:
     seed: int
     subspaces: Subspaces
     decompose: Callable[[Any], Parts]
+    follow: Callable[[Any], Callable[[Step], Float[Tensor, "batch d_model"]]]
+    lengths: Int[Tensor, "prompt"]
+    n_layers: int
 
     @property
     def mean(self) -> Float[Tensor, "d_model"]:
@@ -64,6 +80,7 @@ class Run:
         rank = int(self.subspaces.rank(bin))
         if rank == 0:
             remedy = {"P": "with an anchor", "F-dynamic": "with a longer fit_dynamic"}
+            remedy |= dict.fromkeys(self.subspaces.own, "with directions for this layer")
             raise Refusal(
                 f"{bin} is empty at layer {self.layer}, so it cannot be edited. Fit the lens "
                 f"{remedy.get(str(bin), 'on more, or more varied, prompts')}, or edit another bin."
@@ -139,6 +156,10 @@ def describe(value: object) -> str:
         return (
             f"tensor{list(value.shape)}#{digest(value.detach().cpu().double().numpy().tobytes())}"
         )
+    if isinstance(value, PromptSet):
+        return f"donors#{digest(value.texts)}"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {describe(item)}' for key, item in value.items())}}}"
     name = getattr(value, "__name__", None)
     if name is None and type(value).__repr__ is object.__repr__:
         name = type(value).__name__
@@ -149,10 +170,11 @@ class Builtin:
     """Shows a built-in edit as the call that makes it."""
 
     def __repr__(self) -> str:
+        ordered = sorted(fields(self), key=lambda field: field.kw_only is True)  # type: ignore[arg-type]
         shown = [
-            f"{key}={describe(value)}" if position else describe(value)
-            for position, (key, value) in enumerate(vars(self).items())
-            if value is not None
+            f"{field.name}={describe(value)}" if position else describe(value)
+            for position, field in enumerate(ordered)
+            if (value := getattr(self, field.name)) is not None
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -165,3 +187,21 @@ class BinEdit(Builtin):
 
     def __post_init__(self) -> None:
         check_bin(self.bin)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PivotedEdit(BinEdit):
+    """A built-in edit of one bin, about the origin or about the fitted prompts' mean."""
+
+    _: KW_ONLY
+    about: Literal["origin", "mean"] | None = None
+    stateless: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.about not in (None, "origin", "mean"):
+            raise Refusal(f'about must be "origin" or "mean"; got {self.about!r}.')
+
+    def _arm(self, parts: Parts, run: Run) -> Parts:
+        """The parts of the way from the pivot to the state."""
+        return parts.of(parts.state - run.mean) if self.about == "mean" else parts

@@ -4,9 +4,9 @@ With B the bin's basis, c the part's coordinates and Q a random rotation, h beco
 """
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from einops import einsum
@@ -16,7 +16,7 @@ from torch import Tensor
 from pdsf_lens.decomposition import draws
 from pdsf_lens.decomposition.fit_and_split import Parts
 from pdsf_lens.decomposition.subspaces import Bin
-from pdsf_lens.edits.protocol import BinEdit, EditFunction, Run, Step, describe
+from pdsf_lens.edits.protocol import BinEdit, EditFunction, PivotedEdit, Run, Step, describe
 from pdsf_lens.errors import Refusal
 
 # Up to this rank every prompt has a matrix of its own. F has thousands of coordinates, so there
@@ -55,7 +55,7 @@ def _rotation(run: Run, rank: int) -> Map:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rotate(BinEdit):
+class Rotate(PivotedEdit):
     """Turn a bin's coordinates by one random rotation per prompt, the same at every step.
 
     About the origin, which is the default, the part keeps its length. `about="mean"` turns only
@@ -66,23 +66,13 @@ class Rotate(BinEdit):
     ['baseline', "Rotate('D')"]
     """
 
-    _: KW_ONLY
-    about: Literal["origin", "mean"] | None = None
-    stateless: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.about not in (None, "origin", "mean"):
-            raise Refusal(f'about must be "origin" or "mean"; got {self.about!r}.')
-
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's rotation."""
         rank = _wide_rank(run, self.bin)
         turn = _rotation(run, rank)
 
         def rotate(parts: Parts, step: Step) -> Tensor:
-            arm = parts.of(parts.state - run.mean) if self.about == "mean" else parts
-            old = arm.coordinates(self.bin)
+            old = self._arm(parts, run).coordinates(self.bin)
             return parts.state + parts.from_coordinates(turn(old, step.prompts) - old, self.bin)
 
         return rotate

@@ -30,7 +30,7 @@ def explore(lens: Any, prompt: str | None = None, *, max_new_tokens: int = 24) -
     from pdsf_lens.explorer.widget import Explorer
 
     if prompt is None:
-        fitted = lens.residuals.prompts
+        fitted = lens._fit.residuals.prompts
         prompt = fitted[0] if fitted else "Once upon a time"
     if not isinstance(prompt, str):
         raise TypeError(f"The explorer takes one prompt, as a string; got {type(prompt).__name__}.")

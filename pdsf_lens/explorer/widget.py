@@ -46,7 +46,7 @@ class Explorer(widgets.VBox):
         self.run: Generation | None = None
         self.parts: pd.DataFrame | None = None
         self.error: str | None = None
-        usual = block_of(0.7, lens.residuals.n_layers)
+        usual = block_of(0.7, lens.provenance["n_layers"])
         nearest = min(lens.layers, key=lambda layer: abs(layer - usual))
         # Each change runs the model, so text counts when it is left and sliders when released.
         late = {"continuous_update": False}
@@ -54,7 +54,13 @@ class Explorer(widgets.VBox):
         self.layer = _control(
             widgets.SelectionSlider, "layer", "240px", options=lens.layers, value=nearest, **late
         )
-        self.bin = _control(widgets.Dropdown, "bin", "135px", options=BINS, value="D")
+        self.bin = _control(
+            widgets.Dropdown,
+            "bin",
+            "135px",
+            options=[*BINS, *lens.provenance.get("own_bins", ())],
+            value="D",
+        )
         self.edit = _control(widgets.Dropdown, "edit", "120px", options=list(choices.EDITS))
         self.strength = _control(
             widgets.FloatSlider, "strength", "260px", value=1, max=2, step=0.05, **late

@@ -14,6 +14,7 @@ from torch import Tensor
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture
+from pdsf_lens.models.sites import POST
 from pdsf_lens.models.tokenizing import Encoding
 from pdsf_lens.prompts import PromptSet
 
@@ -62,17 +63,27 @@ def _given_ends(resid: Resid, mask: Tensor | None, positions: Any) -> Int[Tensor
     return None if mask is None else mask.cpu().long().cumsum(dim=-1).argmax(dim=-1)
 
 
-def last_states(
-    cache: Any, model: Model, prompts: PromptSet | None, mask: Tensor | None, positions: Any
-) -> tuple[list[int], Float[Tensor, "layer prompt d_model"], Encoding | None]:
-    """The cached blocks, their `resid_post` at each prompt's end, and the encoding if it shows."""
-    held, found = getattr(cache, "cache_dict", cache), {}
+def _cached(held: Any, model: Model, site: str) -> dict[int, Resid]:
+    """A site's activations by block, under its usual name or a bridge's own."""
+    found = {}
     for layer in range(model.n_layers):
-        for name in (f"blocks.{layer}.hook_out", f"blocks.{layer}.hook_resid_post"):
+        usual = f"blocks.{layer}.hook_{site}"
+        for name in (getattr(model.points.get(usual), "name", None), usual):
             if name in held:
                 found[layer] = held[name].detach().reshape(-1, *held[name].shape[-2:])
-    if not found:
-        raise Refusal("The cache holds no resid_post. Widen the names_filter of run_with_cache.")
+    return found
+
+
+def last_states(
+    cache: Any, model: Model, prompts: PromptSet | None, mask: Tensor | None, positions: Any
+) -> tuple[list[int], Float[Tensor, "layer prompt d_model"], Tensor | None, Encoding | None]:
+    """The cached blocks and their states at each prompt's end.
+
+    After them come the last block's output and the encoding, if the cache shows those.
+    """
+    held = getattr(cache, "cache_dict", cache)
+    if not (found := _cached(held, model, model.site)):
+        raise Refusal(f"The cache holds no {model.site}. Widen the names_filter of run_with_cache.")
     top = max(found)
     encoding, ends = None, _given_ends(found[top], mask, positions)
     if ends is None and _unpadded(held, model, found[top]):
@@ -84,5 +95,6 @@ def last_states(
             "The cache's last position may be padding. Cache every position, and say where each "
             f"prompt ends with {'' if prompts else 'prompts=, '}mask= or positions=."
         )
-    states = [resid[torch.arange(len(ends)), ends].to(model.device) for resid in found.values()]
-    return list(found), torch.stack(states), encoding
+    rows, final = torch.arange(len(ends)), _cached(held, model, POST).get(model.n_layers - 1)
+    states = torch.stack([resid[rows, ends].to(model.device) for resid in found.values()])
+    return list(found), states, None if final is None else final[rows, ends].to(states), encoding

@@ -54,9 +54,9 @@ def standard_tokens(
 ) -> dict[str, Int[Tensor, "prompt"]]:
     """Each prompt's ranked tokens, and a random one that depends on its text alone."""
     size = min(len(model.tokenizer), model.cfg.d_vocab)
-    drawn = [int(generator(0, "anchor", text).integers(size)) for text in texts]
+    drawn = {text: int(generator(0, "anchor", text).integers(size)) for text in set(texts)}
     ranked = dict(zip(RANKED, rank_tokens(model, final), strict=True))
-    return ranked | {"random": torch.tensor(drawn, device=model.device)}
+    return ranked | {"random": torch.tensor([drawn[text] for text in texts], device=model.device)}
 
 
 def given_tokens(model: Model, tokens: Any, count: int) -> Int[Tensor, "prompt"]:

@@ -15,14 +15,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.arguments import Layers, blocks_of
-from pdsf_lens.decomposition.fit_and_split import Bases, fit_bases
+from pdsf_lens.decomposition.fit_and_split import Bases, bases_along, fit_bases
 from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.decomposition.pca import rank_of, stack_padded
 from pdsf_lens.decomposition.subspaces import RANK_BOUNDS, Subspaces
+from pdsf_lens.decomposition.sums import Sums
 from pdsf_lens.decomposition.vectors import unit
 from pdsf_lens.errors import Refusal, warn
 from pdsf_lens.fitted.chunks import over_chunks
 from pdsf_lens.fitted.residuals import Residuals
+from pdsf_lens.models.sites import POST
 
 # Three points are the fewest that span a plane, which is the narrowest D.
 MIN_PROMPTS = 3
@@ -66,6 +68,10 @@ class Fit:
 
     `dynamic` has F-dynamic for the blocks at which it has been fitted, and `dynamic_fits` how.
     If the bases were carried over to these residuals, `origin` is the fit that found them.
+    `own_bins` has the user's named directions by block.
+
+    Where the residuals are not all that the bases were found in, `mean` and `extent` describe what
+    was. Those of a `bare` fit only serve to recognise the model.
     """
 
     residuals: Residuals
@@ -77,31 +83,59 @@ class Fit:
     dynamic: Mapping[int, Float[Tensor, "d_model rank"]] = field(default_factory=dict)
     dynamic_fits: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     origin: Fit | None = None
+    own_bins: Mapping[str, Mapping[int, Tensor]] = field(default_factory=dict)
+    mean: Float[Tensor, "layer d_model"] | None = None
+    extent: Mapping[str, Any] = field(default_factory=dict)
+    bare: bool = False
 
     @classmethod
-    def of(cls, residuals: Residuals, method: str, anchor: str, ranks: Mapping[str, int]) -> Fit:
-        """Anchor the residuals, and fit every layer."""
+    def of(
+        cls,
+        residuals: Residuals,
+        method: str,
+        anchor: str,
+        ranks: Mapping[str, int],
+        sums: Sums | None = None,
+    ) -> Fit:
+        """Anchor the residuals, and fit every layer: to `sums`, if they are a sample of those."""
         check_variety(n := residuals.states.shape[1], n)
         choices = Method.named(method, layer_norm=residuals.layer_norm)
-        bare = cls(residuals.anchored(anchor, method), choices, anchor, ranks, bases={})
+        fit = cls(residuals.anchored(anchor, method), choices, anchor, ranks, bases={})
 
         def fit_chunk(blocks: Sequence[int]) -> Bases:
-            return fit_bases(bare.states(blocks), bare.directions, ranks)
+            if sums is not None:
+                return bases_along(sums.axes(fit.rows(blocks)), ranks)
+            return fit_bases(fit.states(blocks), fit.directions, ranks)
 
-        found = list(over_chunks(fit_chunk, bare.layers, residuals.states))
+        found = list(over_chunks(fit_chunk, fit.layers, residuals.states))
         bases = {b: stack_padded([f[b] for f in found]).to(residuals.states) for b in RANK_BOUNDS}
         if not bases["D"].any():
             check_variety(1, n)
         for bin, rank in ranks.items():
             if (least := int(rank_of(bases[bin]).min())) < rank:
                 warn(f"{bin} has rank {least}, not {rank}, where the prompts span no more.")
-        return replace(bare, bases=bases)
+        if sums is None:
+            return replace(fit, bases=bases)
+        mean, extent = sums.mean.to(residuals.states), {"fitted_rows": sums.count}
+        return replace(fit, bases=bases, mean=mean, extent=extent)
 
     def on(self, residuals: Residuals) -> Fit:
         """The same bases over other residuals of the same layers."""
         anchored = residuals.anchored(self.anchor, self.method.name)
         bases = {bin: basis.to(anchored.states) for bin, basis in self.bases.items()}
-        return replace(self, residuals=anchored, bases=bases, origin=self.origin or self)
+        return replace(
+            self, residuals=anchored, bases=bases, origin=self.origin or self, bare=False
+        )
+
+    @property
+    def held(self) -> Residuals:
+        """The residuals of the user's prompts."""
+        if self.bare:
+            raise Refusal(
+                "This lens was saved without its residuals, which this call needs. Give it states "
+                "with lens.on(prompts), or use a lens that has its own."
+            )
+        return self.residuals
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -130,24 +164,40 @@ class Fit:
 
     def states(self, blocks: Sequence[int]) -> Float[Tensor, "layer prompt d_model"]:
         """The prompts' states as the method sees them."""
-        return self.method.visible(self.residuals.states[self.rows(blocks)])
+        return self.method.visible(self.held.states[self.rows(blocks)])
 
     def subspaces(self, blocks: Sequence[int]) -> Subspaces:
         """These blocks' bases, without F-dynamic."""
         rows = self.rows(blocks)
         bases = {bin: basis[rows] for bin, basis in self.bases.items()}
-        return Subspaces(bases, self._means[rows], self.method, self.anchor != "none")
+        mean = self.method.visible(self.fitted_mean[rows])
+        own = {name: [held.get(block) for block in blocks] for name, held in self.own_bins.items()}
+        return Subspaces(bases, mean, self.method, self.anchor != "none", own=own)
 
     @cached_property
-    def _means(self) -> Float[Tensor, "layer d_model"]:
-        fitted = (self.origin or self).residuals.states
-        return self.method.visible(fitted.mean(dim=1)).to(self.residuals.states)
+    def fitted_mean(self) -> Float[Tensor, "layer d_model"]:
+        """The mean of the states that the bases were found in."""
+        found = self.origin or self
+        mean = found.residuals.states.mean(dim=1) if found.mean is None else found.mean
+        return mean.to(self.residuals.states)
+
+    def fitted_on(self) -> dict[str, Any]:
+        """The name and size of what the bases were found in."""
+        fitted = (self.origin or self).residuals
+        rows = {} if fitted.rows is None else {"fitted_rows": len(fitted.rows)}
+        count = len(fitted.prompts or fitted.owners)
+        return {"fitted_on": _set_name(fitted), "fitted_prompts": count, **rows, **self.extent}
 
     def provenance(self, run: Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
         """Where a result comes from: the model as it was `run`, and the call's settings."""
         fitted, source = (self.origin or self).residuals, {**self.residuals.source, **(run or {})}
-        differing = {key: was for key, was in fitted.source.items() if source.get(key) != was}
+        differing = {
+            key: was
+            for key, was in fitted.source.items()
+            if source.get(key) != was and key != "rows"
+        }
         return {
+            **({} if fitted.site == POST else {"site": fitted.site}),
             **deepcopy(source),
             **({"fitted_under": deepcopy(differing)} if differing else {}),
             **({"carried_to": _set_name(self.residuals)} if self.origin else {}),
@@ -155,8 +205,8 @@ class Fit:
             "method": self.method.name,
             "anchor": self.anchor,
             "ranks": dict(self.ranks),
-            "fitted_on": _set_name(fitted),
-            "fitted_prompts": fitted.states.shape[1],
+            **self.fitted_on(),
+            **({"own_bins": list(self.own_bins)} if self.own_bins else {}),
             **({"F-dynamic": dict(self.dynamic_fits)} if self.dynamic_fits else {}),
             **settings,
             "fitted_with": dict(self.versions),

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pdsf_lens import storage
@@ -20,6 +24,7 @@ from pdsf_lens.fitted.activation_cache import last_states
 from pdsf_lens.fitted.anchors import Anchor, given_tokens, processed_error, standard_tokens
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.handle import running, wrap
+from pdsf_lens.models.sites import POST, check_site
 from pdsf_lens.prompts import Prompts, PromptSet
 
 # How many prompts are run or looked up again to check that a model fits a lens.
@@ -28,7 +33,7 @@ PROBES = 8
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Residuals:
-    """`resid_post` at each prompt's last token, as captured, and what it is anchored on.
+    """States as they were captured, usually at each prompt's last token, with their anchors.
 
     Args:
         states: `[layer, prompt, d_model]`, or `[prompt, d_model]` for one layer.
@@ -37,6 +42,9 @@ class Residuals:
         groups: a label for each prompt.
         layers: the block that each row of `states` comes from, in a model of `n_layers`.
         layer_norm: whether the model is blind to a state's mean, so that `"exact"` removes it.
+        site: where in each block the states are from. A lens on them reads and edits there.
+        rows: where prompts give several states, the `prompt`, `position` and `token` of each, and
+            a number for its `context`, which is equal where the tokens up to there are.
         anchors: the other anchors that were captured, by name.
         source: the model as it was run, and how the prompts were tokenized.
         top: the first few prompts' states at the last block, by which to recognise the model.
@@ -60,6 +68,8 @@ class Residuals:
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
     source: Mapping[str, Any] = field(default_factory=dict)
     top: Float[Tensor, "probe d_model"] | None = None
+    site: str = POST
+    rows: pd.DataFrame | None = None
     copy: InitVar[bool] = True
 
     def __post_init__(self, copy: bool) -> None:
@@ -79,13 +89,33 @@ class Residuals:
             tidy["prompts"] = PromptSet.of(self.prompts)
         if self.groups is not None:
             tidy["groups"] = PromptSet(["-"] * len(labels := as_list(self.groups)), labels).groups
-        elif self.prompts is not None:
-            tidy["groups"] = self.prompts.groups
+        elif self.prompts is not None and (groups := self.prompts.groups):
+            tidy["groups"] = groups if self.rows is None else tuple(groups[p] for p in self.owners)
         if self.tokens is not None:
             tidy["tokens"] = own(self.tokens).to(states.device)
         if self.directions is not None:
             tidy["directions"] = own(self.directions).to(states)
         self._check()
+
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        """The prompt of each row."""
+        return (
+            np.arange(self.states.shape[1]) if self.rows is None else np.array(self.rows["prompt"])
+        )
+
+    @property
+    def texts(self) -> list[str] | None:
+        """The text of each row's prompt."""
+        return None if self.prompts is None else [self.prompts.texts[p] for p in self.owners]
+
+    @cached_property
+    def distinct(self) -> NDArray[np.int64]:
+        """The rows that repeat no earlier one."""
+        if self.rows is not None:
+            return np.flatnonzero(~self.rows["context"].duplicated())
+        signature = torch.cat([self.states.norm(dim=-1), *self.states[..., :8].permute(2, 0, 1)])
+        return np.flatnonzero(~pd.DataFrame(signature.T.cpu().numpy()).duplicated())
 
     @property
     def own_directions(self) -> bool:
@@ -109,7 +139,8 @@ class Residuals:
         for name, shape in (("tokens", (n,)), ("directions", (n, d))):
             if (value := getattr(self, name)) is not None and value.shape != shape:
                 raise Refusal(f"{name} must have shape {list(shape)}; got {list(value.shape)}.")
-        for name in ("groups", "prompts"):
+        check_site(self.site)
+        for name in ("groups", "prompts" if self.rows is None else "rows"):
             if (value := getattr(self, name)) is not None and len(value) != n:
                 raise Refusal(f"There are {n} states per layer but {len(value)} {name}.")
         if len(broken := (~self.states.sum(dim=-1).isfinite()).nonzero()):
@@ -133,6 +164,7 @@ class Residuals:
         """States from `model`, with the directions of each named set of tokens."""
         anchors = {name: Anchor.of(model, ids) for name, ids in tokens.items()}
         labels |= {"n_layers": model.n_layers, "layer_norm": model.layer_norm, "anchors": anchors}
+        labels["site"] = model.site
         directions, source = (
             anchors["predicted"].directions["exact"],
             {**model.provenance(), **source},
@@ -150,8 +182,9 @@ class Residuals:
         positions: int | Sequence[int] | Tensor | None = None,
         tokens: Any = None,
         groups: Sequence[Any] | None = None,
+        site: str = POST,
     ) -> Residuals:
-        """Residuals from every `resid_post` in an `ActivationCache`.
+        """Residuals from every `resid_post`, or every other `site`, in an `ActivationCache`.
 
         TransformerLens pads a list of texts on the right, where position −1 is padding. So for a
         padded batch say where each prompt ends: by the `prompts` that were run, an attention
@@ -163,14 +196,14 @@ class Residuals:
         >>> residuals.states.shape == (model.cfg.n_layers, len(prompts), model.cfg.d_model)
         True
         """
-        adapter = wrap(getattr(cache, "model", None) if model is None else model)
+        adapter = wrap(getattr(cache, "model", None) if model is None else model, site)
         texts = None if prompts is None else PromptSet.of(prompts)
         with running(adapter):
-            layers, states, encoding = last_states(cache, adapter, texts, mask, positions)
+            layers, states, final, encoding = last_states(cache, adapter, texts, mask, positions)
             named = {}
-            if layers[-1] == adapter.n_layers - 1:
+            if final is not None:
                 keys = texts.texts if texts else [str(i) for i in range(states.shape[1])]
-                named = standard_tokens(adapter, states[-1], keys)
+                named = standard_tokens(adapter, final, keys)
         if tokens is not None:
             given = given_tokens(adapter, tokens, states.shape[1])
             if not torch.equal(named.setdefault("predicted", given), given):
@@ -193,7 +226,7 @@ class Residuals:
         if len(blocks) == len(self.layers):
             return self
         rows, top = [self.layers.index(block) for block in blocks], self.top
-        if top is None and self.layers[-1] == self.n_layers - 1 > blocks[-1]:
+        if top is None and self.site == POST and self.layers[-1] == self.n_layers - 1 > blocks[-1]:
             top = self.states[-1, :PROBES].clone()
         return replace(self, states=self.states[rows], layers=blocks, top=top, copy=False)
 
@@ -239,5 +272,5 @@ class Residuals:
         return cls.from_dict(storage.load(path, ["Residuals"])[1])
 
     def __repr__(self) -> str:
-        layers, prompts, d_model = self.states.shape
-        return f"Residuals({layers} layers × {prompts} prompts × {d_model})"
+        (layers, n, d_model), noun = self.states.shape, "prompts" if self.rows is None else "rows"
+        return f"Residuals({layers} layers × {n} {noun} × {d_model})"

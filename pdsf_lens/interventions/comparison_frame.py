@@ -1,6 +1,6 @@
 """The frame in which every call compares its edits with the baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from pdsf_lens.models.engine.replay import NEVER
 
 def comparison_frame(
     arms: Sequence[Arm],
-    layers: Sequence[int],
     prompts: Indices,
     first: Indices,
     lengths: Indices,
@@ -22,7 +21,8 @@ def comparison_frame(
 ) -> pd.DataFrame:
     """A row per arm and prompt, from first divergences and the baselines' lengths.
 
-    The push is the mean over the steps that were compared and that the edit moved.
+    `in_order` finishes it. The push is the mean over the steps that were compared and that the edit
+    moved.
     """
     observed = np.minimum(first, np.tile(lengths, len(arms)) - 1) + 1
     counted = (np.arange(pushes.shape[1]) < observed[:, None]) & (pushes > 0)
@@ -32,9 +32,10 @@ def comparison_frame(
 
     frame = pd.DataFrame(
         {
+            "arm": by_arm("number", np.int64),
             "prompt": np.tile(prompts, len(arms)),
             "condition": by_arm("condition"),
-            "layer": layers[0] if len(layers) == 1 else "+".join(map(str, layers)),
+            "layer": by_arm("layer"),
             "seed": by_arm("seed", np.int64),
             "first_divergence": pd.arrays.IntegerArray(first.copy(), first == NEVER),
             "steps_observed": observed,
@@ -43,3 +44,12 @@ def comparison_frame(
     )
     dosed = any(arm.dose is not None for arm in arms)
     return frame.assign(dose=by_arm("dose", float)) if dosed else frame
+
+
+def in_order(frames: Iterable[pd.DataFrame]) -> tuple[pd.DataFrame, Indices]:
+    """The frames as one, by arm and then by prompt, with the place that each row had."""
+    frame = pd.concat(frames, ignore_index=True)
+    together = any(isinstance(layer, str) for layer in frame["layer"].unique())
+    frame["layer"] = frame["layer"].astype(str if together else np.int64)
+    order = np.lexsort((frame["prompt"], frame.pop("arm")))
+    return frame.iloc[order].reset_index(drop=True), order

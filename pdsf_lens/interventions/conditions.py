@@ -1,35 +1,55 @@
 """The conditions of an experiment: named edits with their seeds and doses."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from numbers import Integral
 from typing import Any
 
 from pdsf_lens.arguments import SEED, as_list, check_seed
 from pdsf_lens.decomposition.subspaces import Subspaces
-from pdsf_lens.edits.combine import Dose, Matched, WholePrompt
+from pdsf_lens.edits.combine import Dose, Matched
+from pdsf_lens.edits.in_prompt import InPrompt
 from pdsf_lens.edits.protocol import Edit, check_edit, describe
 from pdsf_lens.edits.rotate import Rotate
 from pdsf_lens.errors import Refusal, warn
+from pdsf_lens.fitted.fit import Fit
 
 BASELINE = "baseline"
 MAX_SEEDS = 10_000
 Edits = Edit | Mapping[str, Edit] | None
 
 
+Stack = tuple[int, ...]
+"""Blocks that are edited at once."""
+
+
 @dataclass(frozen=True)
 class Arm:
-    """One edit under one seed, and at one dose if the push is fixed."""
+    """One edit at some layers under one seed, and at one dose if the push is fixed.
+
+    `number` is its place among the call's arms.
+    """
 
     condition: str
     edit: Edit
     seed: int
+    layers: Stack
     dose: float | None = None
+    number: int = 0
 
     @property
-    def whole_prompt(self) -> bool:
-        """Whether the edit covers every position of the prompt."""
-        return isinstance(self.edit, WholePrompt)
+    def layer(self) -> int | str:
+        """The layer as a frame shows it."""
+        return self.layers[0] if len(self.layers) == 1 else "+".join(map(str, self.layers))
+
+
+def stacks_of(fit: Fit, layer: Any, layers: Any) -> list[Stack]:
+    """Each of `layers` in turn if they are given, and otherwise all of `layer` at once."""
+    if layers is None:
+        return [tuple(fit.blocks(layer))]
+    named = fit.layers if isinstance(layers, str) and layers == "all" else as_list(layers) or [[]]
+    return list(dict.fromkeys(tuple(fit.blocks(stack)) for stack in named))
 
 
 def default_edits(layers: Sequence[Subspaces]) -> dict[str, Edit]:
@@ -65,31 +85,38 @@ def seeds_of(seeds: int | Sequence[int]) -> list[int]:
     return list(dict.fromkeys(map(check_seed, listed)))
 
 
+def _dosed(edit: Edit, dose: float | None) -> Edit:
+    if dose is None:
+        return edit
+    return (
+        replace(edit, edit=Dose(edit.edit, dose))
+        if isinstance(edit, InPrompt)
+        else Dose(edit, dose)
+    )
+
+
 def arms_of(
-    edits: Edits, layers: Sequence[Subspaces], seeds: Sequence[int], pushes: Any = None
+    edits: Edits,
+    bases: Mapping[int, Subspaces],
+    stacks: Sequence[Stack],
+    seeds: Sequence[int],
+    pushes: Any = None,
 ) -> list[Arm]:
-    """Every edit at every dose under every seed."""
-
-    def dosed(edit: Edit, dose: float | None) -> Edit:
-        if isinstance(edit, WholePrompt):
-            return WholePrompt(dosed(edit.edit, dose))
-        return edit if dose is None else Dose(edit, dose)
-
-    named = default_edits(layers) if edits is None else named_edits(edits)
-    if edits is None and pushes is not None:  # equal doses are a match already
-        named = {name: edit for name, edit in named.items() if not isinstance(edit, Matched)}
+    """Every edit at every layer and dose, under every seed."""
     if not as_list(pushes):
         raise Refusal("pushes is empty. Give sizes such as [0.1, 0.3], or leave it out.")
-    return [
-        Arm(name, dosed(edit, dose), check_seed(seed), dose)
-        for name, edit in named.items()
-        for dose in as_list(pushes)
-        for seed in seeds
-    ]
+    arms: list[Arm] = []
+    for stack in stacks:
+        named = default_edits([bases[b] for b in stack]) if edits is None else named_edits(edits)
+        if edits is None and pushes is not None:  # equal doses are a match already
+            named = {name: edit for name, edit in named.items() if not isinstance(edit, Matched)}
+        for (name, edit), dose, seed in product(named.items(), as_list(pushes), seeds):
+            arms.append(Arm(name, _dosed(edit, dose), check_seed(seed), stack, dose, len(arms)))
+    return arms
 
 
 def described(arms: Sequence[Arm]) -> dict[str, str]:
     """What each condition does, for a result's provenance. There must be one."""
     if not arms:
         raise Refusal("There is nothing to compare with the baseline. Give at least one edit.")
-    return {arm.condition: describe(arm.edit) for arm in arms}
+    return {name: describe(edit) for name, edit in {a.condition: a.edit for a in arms}.items()}

@@ -1,4 +1,4 @@
-"""The hook that applies edits to `resid_post`.
+"""The hook that applies edits to the residual stream.
 
 At each step it hands every edit the `Parts` of the rows that it owns, takes back a new state, and
 writes h + (new − state) into the residual stream. It also keeps the size of each push.
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pdsf_lens.decomposition.fit_and_split import AnchoredBases, Parts
+from pdsf_lens.edits.in_prompt import AtPositions, InPrompt
 from pdsf_lens.edits.protocol import BadResult, Step
+from pdsf_lens.interventions.cohort import Cohort
 from pdsf_lens.interventions.conditions import Arm
-from pdsf_lens.interventions.editing_call import EditingCall
 from pdsf_lens.live.anchoring import directions_of
 from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.engine.passes import Callbacks, Pass
@@ -32,44 +33,37 @@ class _ArmRows:
     slots: Int[Tensor, "row"]
     ids: Int[Tensor, "row"]
     prompts: Int[Tensor, "row"]
+    last: Int[Tensor, "row"]  # the position of the prompt's last token
     bases: AnchoredBases
 
 
 class EditHook:
     """Applies arms to a batch. Row r is prompt r mod n under arm r // n; `None` edits nothing."""
 
-    def __init__(
-        self,
-        call: EditingCall,
-        arms: Sequence[Arm | None],
-        layers: Sequence[int],
-        batch: Indices,
-        anchors: Float[Tensor, "prompt d_model"],
-        steps: int = 0,
-    ) -> None:
-        self._call, self._batch, self._anchors, self._layers = call, batch, anchors, layers
+    def __init__(self, cohort: Cohort, arms: Sequence[Arm | None], steps: int = 0) -> None:
+        self._cohort, self._call, self._batch = cohort, cohort.call, cohort.prompts
         self._arms = {index: arm for index, arm in enumerate(arms) if arm is not None}
         self._functions = {
-            (index, layer): call.start(arm, layer)
+            (index, layer): cohort.start(arm, layer)
             for index, arm in self._arms.items()
-            for layer in layers
+            for layer in arm.layers
+        }
+        self._places = {
+            index: cohort.places(arm.edit)
+            for index, arm in self._arms.items()
+            if isinstance(arm.edit, InPrompt)
         }
         self._known: dict[tuple[int, int], tuple[Indices, Indices, _ArmRows]] = {}
-        self._pushes = anchors.new_zeros(len(arms) * len(batch), steps)
+        self._pushes = cohort.anchors.new_zeros(len(arms) * len(self._batch), steps)
 
     @property
     def callbacks(self) -> Callbacks:
         """One callback for each edited layer."""
-        return {layer: partial(self._edit, layer) for layer in self._layers}
-
-    @property
-    def whole_prompt(self) -> bool:
-        """Whether any arm edits the whole prompt."""
-        return any(arm.whole_prompt for arm in self._arms.values())
+        return {layer: partial(self._edit, layer) for _, layer in self._functions}
 
     def pushes(self) -> NDArray[np.float32]:
-        """‖new − state‖/‖state‖ by row and step, averaged over the edited layers."""
-        pushes = self._pushes.cpu().numpy() / len(self._layers)
+        """‖new − state‖/‖state‖ by row and step, averaged over the edited layers and positions."""
+        pushes = self._pushes.cpu().numpy()
         for row, step in np.argwhere(~np.isfinite(pushes))[:1]:
             raise self._non_finite(row, step)
         return pushes
@@ -89,49 +83,61 @@ class EditHook:
         ids, known = rows.ids[slots], self._known.get((index, layer))
         if known is None or not (np.array_equal(known[0], slots) and np.array_equal(known[1], ids)):
             places = np.stack([slots, ids, self._batch[ids % n]])
-            place, row, prompt = torch.from_numpy(places).to(self._anchors.device)
-            bases = self._bases(index, layer, self._anchors[row % n])
-            known = self._known[index, layer] = slots, ids, _ArmRows(place, row, prompt, bases)
+            place, row, prompt = torch.from_numpy(places).to(self._cohort.anchors.device)
+            bases = self._bases(index, layer, self._cohort.anchors[row % n])
+            own = _ArmRows(place, row, prompt, self._call.lengths[prompt] - 1, bases)
+            known = self._known[index, layer] = slots, ids, own
         return known[2]
 
     def _bases(self, index: int, layer: int, u: Float[Tensor, "row d_model"]) -> AnchoredBases:
         return AnchoredBases(self._call.bases[layer], u, self._arms[index].seed)
 
     def _edit(self, layer: int, resid: Resid, at: Pass) -> Resid:
-        if not self._arms:
-            return resid
-        edited, call = resid.to(self._anchors.device, copy=True), self._call
+        edited = resid.to(self._cohort.anchors.device, copy=True)
         for column, step in enumerate(at.steps, start=resid.shape[1] - len(at.steps)):
             for index, arm in self._arms.items():
-                if (own := self._rows_of(index, layer, at, step)) is None:
+                over = step > 0 and isinstance(arm.edit, AtPositions)
+                if (
+                    over
+                    or layer not in arm.layers
+                    or not (own := self._rows_of(index, layer, at, step))
+                ):
                     continue
-                bases = own.bases
-                if call.follow and at.clean is not None:
-                    tokens = at.clean[own.slots, step - at.steps.start]
-                    anchors = directions_of(call.live.fit, call.model, tokens)
-                    bases = self._bases(index, layer, anchors)
-                place = Step(step, own.prompts, layer, arm.seed)
-                push = self._apply(index, edited, (own.slots, column), bases, place)
-                if step == 0 and arm.whole_prompt and at.prompt_mask is not None:
-                    push = self._over_prompt(index, edited, at.prompt_mask, own, place, push)
+                if step == 0 and index in self._places:
+                    push = self._in_prompt(index, layer, edited, column, own)
+                else:
+                    bases, place = self._at_step(index, layer, at, step, own)
+                    push = self._apply(index, edited, (own.slots, column), bases, place)
                 if step < self._pushes.shape[1]:
-                    self._pushes[own.ids, step] += push
+                    self._pushes[own.ids, step] += push / len(arm.layers)
                 elif len(broken := own.ids[~push.isfinite()]):  # no later look at the pushes
                     raise self._non_finite(int(broken[0]), step)
         return edited.to(resid.device)
 
-    def _over_prompt(
-        self, index: int, edited: Resid, mask: Tensor, own: _ArmRows, place: Step, last: Tensor
+    def _at_step(
+        self, index: int, layer: int, at: Pass, step: int, own: _ArmRows
+    ) -> tuple[AnchoredBases, Step]:
+        call, bases, where = self._call, own.bases, (own.slots, step - at.steps.start)
+        if call.follow and at.clean is not None:
+            anchors = directions_of(call.live.fit, call.model, at.clean[where])
+            bases = self._bases(index, layer, anchors)
+        tokens = None if at.tokens is None else at.tokens.to(own.slots.device)[where]
+        return bases, Step(
+            step, own.prompts, layer, self._arms[index].seed, own.last + step, tokens
+        )
+
+    def _in_prompt(
+        self, index: int, layer: int, edited: Resid, last: int, own: _ArmRows
     ) -> Float[Tensor, "row"]:
-        """Edit the prompt's earlier positions, and average the push over all of them."""
-        mask = mask[own.slots]
-        row, column = mask.nonzero(as_tuple=True)
-        if not len(row):
-            return last
-        bases = self._bases(index, place.layer, own.bases.u[row])
-        place = Step(0, own.prompts[row], place.layer, place.seed)
-        pushes = self._apply(index, edited, (own.slots[row], column), bases, place)
-        return last.index_add(0, row, pushes) / (mask.sum(dim=1) + 1)
+        """Edit the covered positions of the prompts, which end in the column `last`."""
+        places, pushes = self._places[index], edited.new_zeros(len(own.ids), dtype=torch.float32)
+        if not len(places.members):
+            return pushes
+        rows, offsets = torch.from_numpy(np.stack([places.members, places.offsets])).to(own.slots)
+        seed, bases = self._arms[index].seed, self._bases(index, layer, places.anchors)
+        step = Step(0, own.prompts[rows], layer, seed, own.last[rows] + offsets, places.tokens)
+        found = self._apply(index, edited, (own.slots[rows], last + offsets), bases, step)
+        return pushes.scatter_reduce(0, rows, found, "mean", include_self=False)
 
     def _apply(
         self, index: int, edited: Resid, where: tuple[Tensor, Any], bases: AnchoredBases, step: Step

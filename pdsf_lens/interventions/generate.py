@@ -7,24 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from einops import rearrange
+from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.arguments import Layers, check_seed
-from pdsf_lens.decomposition.fit_and_split import Anchors
-from pdsf_lens.interventions.comparison_frame import comparison_frame
-from pdsf_lens.interventions.conditions import BASELINE, Arm, Edits, arms_of, described
-from pdsf_lens.interventions.edit_hook import EditHook
+from pdsf_lens.decomposition.subspaces import PARTS
+from pdsf_lens.interventions.comparison_frame import comparison_frame, in_order
+from pdsf_lens.interventions.conditions import BASELINE, Arm, Edits, arms_of, described, stacks_of
+from pdsf_lens.interventions.decoding import DecodedArms, decode_arms
 from pdsf_lens.interventions.editing_call import EditingCall
-from pdsf_lens.interventions.sampling import chooser
-from pdsf_lens.live.fitted_model import FittedModel, in_prompt_order
-from pdsf_lens.models.adapter import Model
-from pdsf_lens.models.engine.decode import decode
+from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.models.engine.replay import NEVER
-from pdsf_lens.models.engine.streams import Batch
 from pdsf_lens.models.tokenizing import decode_text, stop_tokens
 from pdsf_lens.prompts import PromptSet
-from pdsf_lens.results.generation import Generation
+from pdsf_lens.results.generation import Generation, run_name
 
 
 def generate(
@@ -32,52 +28,67 @@ def generate(
     prompts: PromptSet,
     edits: Edits,
     layer: Layers,
+    layers: Any,
     steps: int,
     seed: int,
     temperature: float,
     anchor: str,
+    record: bool,
 ) -> Generation:
     """Decode the baseline and every edit of every prompt."""
-    layers, seed = live.fit.blocks(layer), check_seed(seed)
+    stacks, seed = stacks_of(live.fit, layer, layers), check_seed(seed)
+    blocks = sorted(set().union(*stacks))
     with live.running() as model:
-        call = EditingCall(live, model, prompts, layers, anchor)
-        arms = arms_of(edits, list(call.bases.values()), [seed])
-        copies = len(arms) + 1
-
-        def work(batch: Batch, anchors: Anchors) -> tuple[Tensor, ...]:
-            hook = EditHook(call, [None, *arms], layers, batch.prompts, anchors, steps)
-            choose = chooser(prompts.texts, batch.prompts, temperature, seed)
-            options = {"reread": hook.whole_prompt, "foresee": call.follow}
-            decoded = decode(batch, copies, steps, hook.callbacks, choose=choose, **options)
-            found = decoded.tokens.cpu(), decoded.live().cpu(), torch.from_numpy(hook.pushes())
-            return tuple(rearrange(f, "(arm n) step -> n arm step", arm=copies) for f in found)
-
-        rows = copies * (1 + call.follow)
-        batches = call.each_batch(work, "Generating", steps=steps, copies=rows)
-        ids, kept, pushes = (found.transpose(0, 1).numpy() for found in in_prompt_order(batches))
-    tokens = [[ids[a, p, kept[a, p]].tolist() for p in range(len(prompts))] for a in range(copies)]
-    settings = {"layers": layers, "seed": seed, "max_new_tokens": steps, "temperature": temperature}
-    edited = described(arms) if arms else {}
-    provenance = live.fit.provenance(
-        model.provenance(), **settings, step_anchor=anchor, edits=edited
+        call = EditingCall(live, model, prompts, blocks, steps, temperature, anchor)
+        arms, recorded = arms_of(edits, call.bases, stacks, [seed]), blocks * bool(record)
+        decoded = decode_arms(call, arms, seed, "Generating", recorded, recorded)
+        named = [run_name(arm.condition, arm.layer if len(stacks) > 1 else None) for arm in arms]
+        names = [BASELINE, *named]
+        kept = [_parts(decoded, names, when) for when in (decoded.before, decoded.after) if record]
+    provenance = call.provenance(
+        layers=blocks if layers is None else [*map(list, stacks)],
+        seed=seed,
+        max_new_tokens=steps,
+        temperature=temperature,
+        step_anchor=anchor,
+        edits=described(arms) if arms else {},
     )
-    return _result(model, prompts, arms, layers, tokens, pushes, provenance)
+    frame, by_name = _outputs(decoded, arms, names)
+    return Generation(frame, provenance, list(prompts.texts), *by_name, *kept)
+
+
+def _parts(
+    decoded: DecodedArms, names: Sequence[str], states: dict[int, Tensor]
+) -> dict[str, dict[str, Float[Tensor, "layer prompt step d_model"]]]:
+    """By condition, the state and its parts. They are NaN once an output has ended."""
+    found = {}
+    for arm, name in enumerate(names):
+        layers, live = [decoded.parts(states, arm, block) for block in states], decoded.live[:, arm]
+        bins = [*PARTS, *decoded.call.live.fit.own_bins]
+        stacked = {"state": torch.stack([parts.state for parts in layers])}
+        stacked |= {bin: torch.stack([parts[bin] for parts in layers]) for bin in bins}
+        found[name] = {
+            b: torch.where(live[..., None], v, torch.nan).cpu() for b, v in stacked.items()
+        }
+    return found
 
 
 def _first_difference(a: list[int], b: list[int]) -> int:
     return next((step for step, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), NEVER)
 
 
-def _result(
-    model: Model,
-    prompts: PromptSet,
-    arms: Sequence[Arm],
-    layers: Sequence[int],
-    tokens: list[list[list[int]]],
-    pushes: np.ndarray,
-    provenance: dict[str, Any],
-) -> Generation:
-    stops, names = set(stop_tokens(model)), [BASELINE, *(arm.condition for arm in arms)]
+def _outputs(
+    decoded: DecodedArms, arms: Sequence[Arm], names: Sequence[str]
+) -> tuple[pd.DataFrame, list[Any]]:
+    """The frame, and by condition the tokens, texts, pushes and marks."""
+    model, prompts = decoded.call.model, decoded.call.prompts
+    found = decoded.tokens, decoded.live, decoded.pushes
+    ids, kept, pushes = (values.transpose(0, 1).cpu().numpy() for values in found)
+    tokens = [
+        [row[live].tolist() for row, live in zip(*arm, strict=True)]
+        for arm in zip(ids, kept, strict=True)
+    ]
+    stops = set(stop_tokens(model))
 
     def text(ids: list[int]) -> str:
         return decode_text(model, [token for token in ids if token not in stops])
@@ -94,7 +105,6 @@ def _result(
     marks = [list(map(mark, *rows)) for rows in zip(tokens, texts, first, strict=True)]
     frame: pd.DataFrame = comparison_frame(
         arms,
-        layers,
         np.arange(len(prompts)),
         np.array(first[1:], np.int64).ravel(),
         np.array([len(ids) for ids in tokens[0]]),
@@ -111,4 +121,4 @@ def _result(
     by_name: list[dict[str, Any]] = [
         dict(zip(names, values, strict=True)) for values in (tokens, texts, trimmed, marks)
     ]
-    return Generation(frame, provenance, list(prompts.texts), *by_name)
+    return in_order([frame])[0], by_name

@@ -1,5 +1,6 @@
 """Following the parts from step to step of a generation."""
 
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -8,18 +9,19 @@ from einops import einsum, rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pdsf_lens.decomposition.fit_and_split import Anchors, split
-from pdsf_lens.decomposition.subspaces import named_bins
+from pdsf_lens.arguments import Layers, check_seed
+from pdsf_lens.decomposition.fit_and_split import Parts, fit_bases, split
+from pdsf_lens.decomposition.pca import rank_of, variance_shares
+from pdsf_lens.decomposition.subspaces import PARTS
 from pdsf_lens.decomposition.vectors import NOISE, dot, length, unit
 from pdsf_lens.errors import Refusal
+from pdsf_lens.fitted.fit import MIN_PROMPTS
 from pdsf_lens.interventions.conditions import arms_of
-from pdsf_lens.interventions.edit_hook import EditHook
+from pdsf_lens.interventions.decoding import DecodedArms, decode_arms
 from pdsf_lens.interventions.editing_call import EditingCall
-from pdsf_lens.live.fitted_model import FittedModel, in_prompt_order
-from pdsf_lens.models.engine.decode import decode
-from pdsf_lens.models.engine.passes import Recorder
-from pdsf_lens.models.engine.streams import Batch
+from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.prompts import PromptSet
+from pdsf_lens.results.result import tidy
 from pdsf_lens.results.tracking import Tracking
 
 # Three steps after the first are the fewest that test a curve with two parameters.
@@ -67,44 +69,97 @@ def _curves(
     }
 
 
+def _by_step(parts: Parts, live: Bool[Tensor, "prompt step"]) -> Float[Tensor, "bin step"]:
+    """Each bin's share of the variance across the prompts that are still going."""
+    stacked = torch.stack([parts[bin] for bin in PARTS])
+    return variance_shares(rearrange(stacked, "bin prompt step d -> bin step prompt d"), live.T)
+
+
+def _held_out(
+    decoded: DecodedArms, block: int, live: Bool[Tensor, "prompt step"]
+) -> Float[Tensor, "bin step"] | None:
+    """The same shares, for each half of the prompts under bases fitted without it.
+
+    There are none if the lens was fitted on no tracked prompt, so that they are held out already.
+    """
+    fit, texts = decoded.call.live.fit.origin or decoded.call.live.fit, decoded.call.prompts.texts
+    fitted, bases = fit.residuals.texts, decoded.call.bases[block]
+    if fit.bare or fitted is None or not set(texts) & set(fitted) or len(texts) < 4:
+        return None
+    ranks, shares = {bin: int(bases.rank(bin)) for bin in bases.bases}, []
+    for half in (slice(0, None, 2), slice(1, None, 2)):
+        left_out = set(texts[half])
+        if (
+            len(rows := [row for row, text in enumerate(fitted) if text not in left_out])
+            < MIN_PROMPTS
+        ):
+            return None
+        found = fit_bases(fit.states([block])[:, rows], fit.directions[rows], ranks)
+        refit = replace(
+            bases, bases={bin: basis[0, :, : int(rank_of(basis))] for bin, basis in found.items()}
+        )
+        parts = split(decoded.after[block][half, -1], refit, decoded.anchors_by_step(-1)[half])
+        shares.append(_by_step(parts, live[half]))
+    return torch.stack(shares).nanmean(dim=0)
+
+
+def _variance(decoded: DecodedArms, block: int, parts: Parts, live: Tensor) -> pd.DataFrame:
+    observed, bases = _by_step(parts, live), decoded.call.bases[block]
+    chance = torch.stack([bases.chance(bin) for bin in PARTS])[:, None].expand_as(observed)
+    variants = {"observed": observed, "held-out": _held_out(decoded, block, live), "null": chance}
+    known = {name: shares.double() for name, shares in variants.items() if shares is not None}
+    labels = {"variant": list(known), "bin": PARTS, "step": range(live.shape[1])}
+    return tidy(torch.stack(list(known.values())), **labels).assign(layer=block)
+
+
 def track(
-    live: FittedModel, prompts: PromptSet, edit: Any, layer: Any, bins: Any, steps: int, seed: int
+    live: FittedModel,
+    prompts: PromptSet,
+    edit: Any,
+    layer: Layers,
+    bins: Any,
+    steps: int,
+    seed: int,
+    temperature: float,
+    anchor: str,
 ) -> Tracking:
     """Generate, with the edit if there is one, and read the parts back at every step."""
-    block, bins = live.fit.block(layer), named_bins([*named_bins(bins), "F"])
-    if len(arms := [] if edit is None else arms_of(edit, [], [seed])) > 1:
-        raise Refusal("Tracking follows one edit at a time.")
+    blocks, seed = live.fit.blocks(layer), check_seed(seed)
     with live.running() as model:
-        call, copies = EditingCall(live, model, prompts, [block]), len(arms) + 1
-
-        def work(batch: Batch, anchors: Anchors) -> tuple[Tensor, ...]:
-            hook = EditHook(call, [None, *arms], [block], batch.prompts, anchors, steps)
-            recorder, n = Recorder(model, [block], copies * len(batch), steps), len(batch)
-            callbacks = recorder.after(hook.callbacks)
-            decoded = decode(batch, copies, steps, callbacks, reread=hook.whole_prompt)
-            hook.pushes()  # refuses a non-finite edit
-            return recorder.states[block][-n:], anchors, decoded.live()[-n:]
-
-        batches = call.each_batch(work, "Tracking", steps=steps, copies=copies)
-        states, anchors, unfinished = in_prompt_order(batches)
-        parts = split(states, call.bases[block], rearrange(anchors, "p d -> p 1 d"), seed)
-        recorded = {bin: parts[bin] for bin in bins}
-    edited = arms[0].condition if arms else None
-    provenance = live.fit.provenance(
-        model.provenance(), layers=[block], seed=seed, max_new_tokens=steps, edit=edited
+        call = EditingCall(live, model, prompts, blocks, steps, temperature, anchor)
+        bins = list(dict.fromkeys([*call.bases[block := blocks[-1]].named(bins), "F"]))
+        if (
+            len(arms := arms_of({} if edit is None else edit, call.bases, [tuple(blocks)], [seed]))
+            > 1
+        ):
+            raise Refusal("Tracking follows one edit at a time.")
+        decoded = decode_arms(call, arms, seed, "Tracking", after=[block])
+        parts, unfinished = decoded.parts(decoded.after, -1, block), decoded.live[:, -1]
+        recorded, variance = (
+            {bin: parts[bin] for bin in bins},
+            _variance(decoded, block, parts, unfinished),
+        )
+    provenance = call.provenance(
+        layers=blocks,
+        seed=seed,
+        max_new_tokens=steps,
+        temperature=temperature,
+        step_anchor=anchor,
+        edit=arms[0].condition if arms else None,
     )
-    return _result(parts.state, recorded, unfinished, provenance)
+    return _result(parts.state, recorded, unfinished, variance, provenance)
 
 
 def _result(
     state: Float[Tensor, "prompt step d_model"],
     parts: dict[str, Float[Tensor, "prompt step d_model"]],
     live: Bool[Tensor, "prompt step"],
+    variance: pd.DataFrame,
     provenance: dict[str, Any],
 ) -> Tracking:
     curves = {bin: _curves(part, state, live) for bin, part in parts.items()}
     prompt, step = live.nonzero().T.cpu().numpy()
-    labels = {"prompt": prompt, "step": step, "layer": provenance["layers"][0]}
+    labels = {"prompt": prompt, "step": step, "layer": provenance["layers"][-1]}
     frames = [
         pd.DataFrame(labels | {"bin": bin}).assign(
             **{name: curve[live].double().cpu().numpy() for name, curve in named.items()}
@@ -118,4 +173,5 @@ def _result(
         provenance,
         pd.DataFrame({"prompt": range(len(state)), "static_share": static, "time_constant": tau}),
         {name: torch.where(live[..., None], part, torch.nan).cpu() for name, part in kept.items()},
+        variance,
     )

@@ -68,12 +68,12 @@ def anchors_of(
 
 def tokens_given_for(fit: Fit, texts: Sequence[str]) -> Int[Tensor, "prompt"]:
     """The tokens that the user anchored these texts on."""
-    given, fitted = fit.residuals.tokens, fit.residuals.prompts
+    given, fitted = fit.residuals.tokens, fit.residuals.texts
     assert given is not None
     if len(given.unique()) == 1:
         return given[:1].repeat(len(texts))
     known: dict[str, set[int]] = {}
-    for text, token in zip(fitted.texts if fitted else (), given.tolist(), strict=False):
+    for text, token in zip(fitted or (), given.tolist(), strict=False):
         known.setdefault(text, set()).add(token)
     if unclear := [text for text in texts if len(known.get(text, ())) != 1]:
         raise Refusal(

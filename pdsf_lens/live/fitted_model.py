@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -26,10 +25,8 @@ from pdsf_lens.live.anchoring import anchors_of, encoding_of
 from pdsf_lens.live.recognition import ASSUMED, CARRY_OVER, OTHER, recognised
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture
-from pdsf_lens.models.engine.batching import Indices, row_limit
-from pdsf_lens.models.engine.decode import decode
-from pdsf_lens.models.engine.passes import Recorder
-from pdsf_lens.models.engine.streams import Batch, BatchReader
+from pdsf_lens.models.engine.baseline import clean_run
+from pdsf_lens.models.engine.streams import Batch, each_batch, in_prompt_order
 from pdsf_lens.models.handle import running, wrap
 from pdsf_lens.models.tokenizing import Ids
 from pdsf_lens.models.weights import Fingerprint, changed
@@ -38,7 +35,6 @@ from pdsf_lens.prompts import Prompts, PromptSet
 # The paper's length of generation, and enough prompts for 16,000 steps against a rank of 64.
 DYNAMIC_STEPS = 64
 DYNAMIC_PROMPTS = 256
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,21 +68,21 @@ class FittedModel:
         """A fit from elsewhere, with `module` if there is one. Another model is refused."""
         if module is None:
             return cls(fit)
-        with running(wrap(module)) as model:
+        with running(wrap(module, fit.residuals.site)) as model:
             return cls.of(recognised(fit, model), model)
 
-    def wrapped(self) -> Model:
+    def wrapped(self, site: str | None = None) -> Model:
         """The model's adapter, whatever its weights."""
         if self.module is None:
             raise Refusal(
                 "This lens has no model, and this call runs one. Use Lens.load(path, model) or "
                 "fit(model, residuals)."
             )
-        return wrap(self.module)
+        return wrap(self.module, self.fit.residuals.site if site is None else site)
 
-    def model(self) -> Model:
+    def model(self, site: str | None = None) -> Model:
         """The model as it is now, unless it has other weights than the bases were fitted on."""
-        model = self.wrapped()
+        model = self.wrapped(site)
         if model.processed != self.processed:  # which changes weights, but not what they compute
             vars(self).update(vars(self.joined(self.fit, self.module)))
         if model.n_layers != (depth := self.fit.residuals.n_layers):
@@ -100,27 +96,37 @@ class FittedModel:
             )
         return model
 
-    def running(self) -> AbstractContextManager[Model]:
-        """The model, ready for passes whose `resid_post` the bases are to split."""
-        model, site = self.model(), self.fit.residuals.source.get("site")
-        if site == OTHER:
+    def check_site(self, model: Model) -> None:
+        """Refuse states that proved not to be from the site at which the model would be read."""
+        site = self.fit.residuals.site
+        if (found := self.fit.residuals.source.get("site")) == OTHER + site:
             raise Refusal(
-                f"The states of this lens are not the resid_post of {model.name}, which this call "
-                "reads and edits. Capture that, or use lens.split in a hook at your own site."
+                f"The states of this lens are not the {site} of {model.name}, which this call "
+                "reads and edits. Give Residuals their site=, or use lens.split in a hook of your "
+                "own."
             )
-        if site == ASSUMED:
-            warn("Nothing shows that the lens's states are resid_post. Give Residuals prompts=.")
+        if found == ASSUMED + site:
+            warn(f"Nothing shows that the lens's states are {site}. Give Residuals prompts=.")
+
+    def running(self, site: str | None = None) -> AbstractContextManager[Model]:
+        """The model, ready for passes that are tapped at `site`, or where the lens was fitted."""
+        model = self.model(site)
+        if model.site == self.fit.residuals.site:
+            self.check_site(model)
         return running(model)
 
-    def encode(self, model: Model, prompts: PromptSet, steps: int = 1) -> list[Ids]:
-        """Tokenize as the fit did, leaving room for `steps` new tokens."""
-        steps = whole_number("max_new_tokens", steps)
-        return encoding_of(self.fit, model).encode(model, prompts, new_tokens=steps)
+    def encode(
+        self, model: Model, prompts: PromptSet, steps: int | Sequence[Ids] = 1, noun: str = "Prompt"
+    ) -> list[Ids]:
+        """Tokenize as the fit did, leaving room for `steps` new tokens, or for those given."""
+        given = isinstance(steps, list) and all(isinstance(ids, tuple) for ids in steps)
+        room = list(map(len, steps)) if given else whole_number("max_new_tokens", steps)  # type: ignore[arg-type]
+        return encoding_of(self.fit, model).encode(model, prompts, room, noun)
 
     def observe(self, prompts: Prompts | None, blocks: Sequence[int]) -> tuple[States, Anchors]:
         """Clean states and anchors: of the fitted prompts if `prompts` is None."""
         if prompts is None:
-            return self.fit.residuals.states[self.fit.rows(blocks)], self.fit.directions
+            return self.fit.held.states[self.fit.rows(blocks)], self.fit.directions
         with self.running() as model:
             return self.observe_in(model, PromptSet.of(prompts), blocks)
 
@@ -130,25 +136,6 @@ class FittedModel:
         """The same, in a model that is running."""
         states, final = capture(model, self.encode(model, prompts), blocks)
         return states, anchors_of(self.fit, model, final, prompts.texts)
-
-    def each_batch(
-        self,
-        model: Model,
-        prompts: PromptSet,
-        work: Callable[[Batch, Anchors], T],
-        title: str,
-        *,
-        steps: int,
-        copies: int = 1,
-    ) -> Iterator[tuple[Indices, T]]:
-        """Run `work` on anchored batches that leave room for `copies` rows of each prompt."""
-
-        def anchored(batch: Batch) -> T:
-            texts = [prompts.texts[i] for i in batch.prompts]
-            return work(batch, anchors_of(self.fit, model, batch.final, texts))
-
-        reader = BatchReader(model, self.encode(model, prompts, steps))
-        return reader.each(anchored, lambda n: row_limit(model, n + steps) // copies, title)
 
     def subspaces(self, blocks: Sequence[int]) -> Subspaces:
         """These blocks' bases, which can fit F-dynamic but keep no model alive to do so."""
@@ -187,13 +174,15 @@ class FittedModel:
             steps = min(DYNAMIC_STEPS, int(np.median(room)))
             prompts = prompts[room >= steps]
 
-        def record(batch: Batch, anchors: Anchors) -> tuple[Tensor, ...]:
-            recorder = Recorder(model, blocks, len(batch), steps)
-            decoded = decode(batch, 1, steps, recorder.after({}))
-            return anchors, decoded.live(), *recorder.states.values()
+        def record(batch: Batch) -> tuple[Tensor, ...]:
+            run = clean_run(batch, blocks, steps)
+            return batch.final, run.decoded.live(), *(run.states[block] for block in blocks)
 
-        batches = self.each_batch(model, prompts, record, "Following steps", steps=steps)
-        anchors, live, *states = in_prompt_order(batches)
+        ids = self.encode(model, prompts, steps)
+        final, live, *states = in_prompt_order(
+            each_batch(model, ids, steps, record, "Following steps")
+        )
+        anchors = anchors_of(self.fit, model, final, prompts.texts)
         return CleanSteps(anchors, live, dict(zip(blocks, states, strict=True)))
 
     def with_dynamic(
@@ -214,13 +203,8 @@ class FittedModel:
         return replace(self.fit, dynamic=bases, dynamic_fits=fits)
 
     def _some_fitted_prompts(self) -> PromptSet:
-        if (fitted := self.fit.residuals.prompts) is None:
-            raise Refusal("These residuals came without prompts: call lens.fit_dynamic(prompts).")
+        if (fitted := self.fit.residuals.prompts) is None or self.fit.bare:
+            raise Refusal(
+                "This lens holds no prompts to generate from: call lens.fit_dynamic(prompts)."
+            )
         return fitted[:: -(-len(fitted) // DYNAMIC_PROMPTS)]
-
-
-def in_prompt_order(batches: Iterator[tuple[Indices, tuple[Tensor, ...]]]) -> list[Tensor]:
-    """Join the tensors that each batch gave, with their rows in the order of the call's prompts."""
-    indices, found = zip(*batches, strict=True)
-    order = np.argsort(np.concatenate(indices))
-    return [torch.cat(pieces)[order] for pieces in zip(*found, strict=True)]

@@ -1,40 +1,60 @@
-"""Making a fit: from prompts or residuals, under another anchor, or with its bases carried over."""
+"""Making a fit, from prompts or from residuals."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
+from torch import Tensor
+
 from pdsf_lens.arguments import Layers, blocks_of
+from pdsf_lens.decomposition.fit_and_split import States
 from pdsf_lens.decomposition.methods import Method
+from pdsf_lens.decomposition.sums import Sums
+from pdsf_lens.decomposition.vectors import unit
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.anchors import Anchor, anchor_name, check_rows, given_tokens, standard_tokens
 from pdsf_lens.fitted.fit import Fit, check_variety, checked_ranks
 from pdsf_lens.fitted.residuals import PROBES, Residuals
-from pdsf_lens.live.anchoring import check_token_anchors, encoding_of, tokens_given_for
 from pdsf_lens.live.fitted_model import FittedModel
+from pdsf_lens.live.rows import Watcher, captured_rows
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture
+from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.handle import running, wrap
+from pdsf_lens.models.sites import POST
 from pdsf_lens.models.tokenizing import Encoding
-from pdsf_lens.prompts import Prompts, PromptSet
+from pdsf_lens.positions import checked_positions
+from pdsf_lens.prompts import PromptSet
 
 Chat = bool | Literal["auto"]
 
 
-def _with_tokens(residuals: Residuals, anchor: Any, model: Callable[[], Model]) -> Residuals:
+def with_tokens(residuals: Residuals, anchor: Any, model: Callable[[], Model]) -> Residuals:
     """The residuals with the user's tokens, if `anchor` is tokens, as one more held anchor."""
     if anchor is None or isinstance(anchor, str):
         return residuals
-    given = Anchor.of(found := model(), given_tokens(found, anchor, residuals.states.shape[1]))
+    count = len(residuals.prompts or residuals.owners)
+    given = Anchor.of(found := model(), given_tokens(found, anchor, count)[residuals.owners])
     return replace(residuals, anchors={**residuals.held_anchors(), "given": given}, copy=False)
 
 
-def _captured(model: Model, prompts: PromptSet, blocks: list[int], encoding: Encoding) -> Residuals:
+def captured(
+    model: Model,
+    prompts: PromptSet,
+    blocks: list[int],
+    encoding: Encoding,
+    positions: Any,
+    watch: Watcher | None = None,
+) -> Residuals:
     """Run the prompts, and keep what a fit and every standard anchor need."""
+    positions = checked_positions(positions)
     with running(model):
+        if positions != [-1]:
+            return captured_rows(model, prompts, blocks, encoding, positions, watch)
         states, final = capture(model, encoding.encode(model, prompts), blocks)
         tokens = standard_tokens(model, final, prompts.texts)
-    top = None if blocks[-1] == model.n_layers - 1 else final[:PROBES].clone()
+    top = None if blocks[-1] == model.top else final[:PROBES].clone()
     labels = {"layers": blocks, "prompts": prompts, "top": top}
     return Residuals.of_model(model, states, tokens, source=vars(encoding), **labels)
 
@@ -46,55 +66,50 @@ def new_fit(
     anchor: Any,
     ranks: Mapping[str, int] | None,
     layers: Layers,
+    positions: Any,
+    site: str | None,
     chat: Chat,
     prepend_bos: bool | None,
 ) -> FittedModel:
     """Fit residuals, which are first captured if the data are prompts."""
     choices, name, fixed = Method.named(method), anchor_name(anchor), checked_ranks(ranks)
     if isinstance(data, Residuals):
+        if checked_positions(positions) != [-1] or site not in (None, data.site):
+            raise Refusal("Residuals are already captured. Leave out positions and site.")
         given = data if module is None else _for_model(data, wrap(module), chat, prepend_bos)
         if module is None and name == "given" and not isinstance(anchor, str):
             raise Refusal("Looking tokens up needs the model: use fit(model, residuals).")
-        fit = Fit.of(
-            _with_tokens(given.at(layers), anchor, lambda: wrap(module)), method, name, fixed
-        )
-        return FittedModel.joined(fit, module)
-    check_rows(choices, model := wrap(module))
-    blocks = blocks_of(layers, model.n_layers, range(model.n_layers))
-    check_variety(len(set(data.texts)), len(data))
-    residuals = _captured(model, data, blocks, Encoding.choose(model, chat, prepend_bos))
-    fit = Fit.of(_with_tokens(residuals, anchor, lambda: model), method, name, fixed)
-    return FittedModel.of(fit, model)
+        given = with_tokens(given.at(layers), anchor, lambda: wrap(module))
+        return FittedModel.joined(Fit.of(given, method, name, fixed), module)
+    check_rows(choices, model := wrap(module, site or POST))
+    blocks, sums = blocks_of(layers, model.n_layers, range(model.n_layers)), Sums()
+    if checked_positions(positions) == [-1]:
+        check_variety(len(set(data.texts)), len(data))
+    watch = partial(_add_up, sums, model, method, anchor, len(data))
+    encoding = Encoding.choose(model, chat, prepend_bos)
+    residuals = with_tokens(
+        captured(model, data, blocks, encoding, positions, watch), anchor, lambda: model
+    )
+    return FittedModel.of(
+        Fit.of(residuals, method, name, fixed, sums if sums.count else None), model
+    )
 
 
-def with_anchor(live: FittedModel, anchor: Any) -> FittedModel:
-    """The same residuals and settings, fitted under another anchor."""
-    fit, origin = live.fit, live.fit.origin or live.fit
-    residuals = _with_tokens(origin.residuals, anchor, live.model)
-    refit = Fit.of(residuals, fit.method.name, anchor_name(anchor), fit.ranks)
-    if fit.origin is not None:
-        refit = refit.on(_with_tokens(fit.residuals, anchor, live.model))
-    return replace(live, fit=refit)
-
-
-def carried(live: FittedModel, prompts: Prompts, module: Any) -> FittedModel:
-    """The same bases over the states that `module`, or else the lens's model, gives the prompts."""
-    fit, prompts = live.fit, PromptSet.of(prompts)
-    model = live.model() if module is None else wrap(module)
-    own = fit.residuals.n_layers, fit.residuals.states.shape[-1], fit.method.centred
-    centred = Method.named(fit.method.name, layer_norm=model.layer_norm).centred
-    if (model.n_layers, model.d_model, centred) != own:
-        raise Refusal(
-            f"Bases carry over only to a model of their depth, width and kind of norm. They have "
-            f"{own[0]} layers of width {own[1]}, and {model.name} has {model.n_layers} of "
-            f"{model.d_model}."
-        )
-    check_rows(fit.method, model)
-    check_token_anchors(fit, model)
-    residuals = _captured(model, prompts, list(fit.layers), encoding_of(fit, model))
-    if fit.anchor == "given":
-        residuals = _with_tokens(residuals, tokens_given_for(fit, prompts.texts), lambda: model)
-    return FittedModel.of(fit.on(residuals), model)
+def _add_up(
+    sums: Sums,
+    model: Model,
+    method: str,
+    anchor: Any,
+    count: int,
+    states: States,
+    named: Mapping[str, Tensor],
+    prompts: Indices,
+) -> None:
+    """Add a batch of rows, each under its anchor."""
+    choices, name = Method.named(method, layer_norm=model.layer_norm), anchor_name(anchor)
+    tokens = given_tokens(model, anchor, count)[prompts] if name == "given" else named.get(name)
+    u = 0 * states[0] if tokens is None else model.head.directions(tokens, raw=choices.raw_rows)
+    sums.add(choices.visible(states), unit(choices.visible(u)))
 
 
 def _for_model(

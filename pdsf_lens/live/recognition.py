@@ -10,14 +10,15 @@ from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.anchors import check_rows
 from pdsf_lens.fitted.fit import Fit
-from pdsf_lens.fitted.residuals import PROBES
+from pdsf_lens.fitted.residuals import PROBES, Residuals
 from pdsf_lens.live.anchoring import encoding_of, tolerance
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture, rank_tokens
-from pdsf_lens.models.tokenizing import Encoding
+from pdsf_lens.models.tokenizing import Encoding, Ids
 
 CARRY_OVER = "To use these bases on it on purpose, call lens.on(prompts, model=model)"
-CONFIRMED, ASSUMED, OTHER = "resid_post", "assumed to be resid_post", "not resid_post"
+# What stands before the site's name in the `source` of states that did not prove to be from there.
+ASSUMED, OTHER = "assumed to be ", "not "
 # A prediction may lie this many standard deviations below the best logit, from rounding.
 NEAR_TIE = 0.1
 
@@ -25,7 +26,7 @@ NEAR_TIE = 0.1
 def recognised(fit: Fit, model: Model) -> Fit:
     """The fit, if the model gives its anchors and states again. The model must be running.
 
-    The user's own tensors may come from any site, which their `source` then notes.
+    The user's own tensors may not be from the site that they name, which their `source` then notes.
     """
     check_rows(fit.method, model)
     source = fit.residuals.source
@@ -42,6 +43,15 @@ def recognised(fit: Fit, model: Model) -> Fit:
         return fit
     noted = {**source, **_site(fit, model)}
     return replace(fit, residuals=replace(fit.residuals, source=noted, copy=False))
+
+
+def _probes(residuals: Residuals, model: Model, encoding: Encoding) -> list[Ids]:
+    """The tokens that lead up to each of the first few states."""
+    assert residuals.prompts is not None
+    ids = encoding.encode(model, residuals.prompts[residuals.owners[:PROBES]])
+    if residuals.rows is None:
+        return ids
+    return [row[: at + 1] for row, at in zip(ids, residuals.rows["position"], strict=False)]
 
 
 def _moved(model: Model, new: Float[Tensor, "layer n d"], old: Tensor) -> float:
@@ -69,8 +79,7 @@ def _difference(fit: Fit, model: Model) -> str | None:
         return None
     if residuals.source.get("chat") and not model.tokenizer.chat_template:
         return "it has no chat template"
-    ids = encoding_of(fit, model).encode(model, residuals.prompts[:PROBES])
-    states, final = capture(model, ids, fit.layers)
+    states, final = capture(model, _probes(residuals, model, encoding_of(fit, model)), fit.layers)
     moved = _moved(model, states, residuals.states)
     if residuals.top is not None:
         moved = max(moved, _moved(model, final[None], residuals.top[None]))
@@ -81,21 +90,21 @@ def _difference(fit: Fit, model: Model) -> str | None:
 
 
 def _site(fit: Fit, model: Model) -> dict[str, object]:
-    """Whether the user's states are the model's `resid_post`, and any encoding that shows so."""
+    """Whether the user's states are from the model's site, and any encoding that shows so."""
     residuals, predicted = fit.residuals, fit.residuals.held_anchors().get("predicted")
     if residuals.prompts is not None:
         for encoding in Encoding.possible(model, residuals.prompts):
             if all(
                 residuals.source.get(key, value) == value for key, value in vars(encoding).items()
             ):
-                ids = encoding.encode(model, residuals.prompts[:PROBES])
+                ids = _probes(residuals, model, encoding)
                 moved = _moved(model, capture(model, ids, fit.layers)[0], residuals.states)
                 if moved <= tolerance(fit, model):
-                    return {"site": CONFIRMED, **vars(encoding)}
-        return {"site": OTHER}
-    if fit.layers[-1] < model.n_layers - 1 or predicted is None or predicted.tokens is None:
-        return {"site": ASSUMED}
+                    return {"site": model.site, **vars(encoding)}
+        return {"site": OTHER + model.site}
+    if fit.layers[-1] < model.top or predicted is None or predicted.tokens is None:
+        return {"site": ASSUMED + model.site}
     some = slice(16 * PROBES)  # the last block's output must give the predictions
     logits, tokens = model.logits(residuals.states[-1, some]), predicted.tokens[some, None]
     behind = logits.amax(dim=-1) - logits.gather(-1, tokens.to(logits.device))[:, 0]
-    return {"site": OTHER if (behind > NEAR_TIE * logits.std(dim=-1)).any() else CONFIRMED}
+    return {"site": OTHER * bool((behind > NEAR_TIE * logits.std(dim=-1)).any()) + model.site}

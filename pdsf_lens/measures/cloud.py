@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import pandas as pd
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from pdsf_lens.decomposition import fit_and_split as pdsf
 from pdsf_lens.decomposition.methods import Method
-from pdsf_lens.decomposition.pca import Axes, centre, rounded_ratio
-from pdsf_lens.decomposition.subspaces import Subspaces
+from pdsf_lens.decomposition.pca import Axes, centre, rank_of, rounded_ratio
+from pdsf_lens.decomposition.subspaces import PARTS, Subspaces
 from pdsf_lens.decomposition.vectors import NOISE, dot
+from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.fit import Fit
 
 T = TypeVar("T")
@@ -38,9 +39,9 @@ class Cloud:
     """States with their anchors and labels. Controls change some of them, and fit again.
 
     `fixed` holds the ranks that the user chose. A cloud that is made from a `whole` one, by leaving
-    out prompts or anchors, is cut at the ranks of the whole. If the bases were carried over from an
-    `origin`, its axes serve in place of the cloud's own, and nothing is fitted again. `lengths`
-    counts each prompt's characters and words.
+    out prompts or anchors, is cut at the ranks of the whole. If the bases were `carried` over,
+    nothing is fitted again, and the axes of their `origin` serve in place of the cloud's own.
+    `owners` has each row's prompt, and `lengths` counts its characters and words, or its tokens.
     """
 
     blocks: Sequence[int]
@@ -51,27 +52,55 @@ class Cloud:
     groups: Int[Tensor, "prompt"] | None
     tokens: Int[Tensor, "prompt"] | None
     factors: Mapping[str, Int[Tensor, "prompt"]]
-    lengths: Float[Tensor, "prompt 2"] | None = None
+    owners: Int[Tensor, "prompt"]
+    lengths: Float[Tensor, "prompt k"] | None = None
+    own_bins: Mapping[str, Any] = field(default_factory=dict)
+    carried: pdsf.Bases | None = None
     origin: Cloud | None = None
     whole: Cloud | None = None
 
     @classmethod
     def of(cls, fit: Fit, blocks: Sequence[int]) -> Cloud:
         """A fit's states at these blocks."""
-        held, device = fit.residuals, fit.residuals.states.device
+        held, device = fit.held, fit.residuals.states.device
         groups = None
         if held.groups is not None:
             groups = torch.tensor(pd.factorize(pd.Series(held.groups))[0], device=device)
+        owners = torch.from_numpy(held.owners).to(device)
         levels = held.prompts.factors if held.prompts else {}
-        factors = {name: torch.tensor(values, device=device) for name, values in levels.items()}
-        origin = None if fit.origin is None else cls.of(fit.origin, blocks)
+        factors = {name: torch.tensor(values).to(owners)[owners] for name, values in levels.items()}
         sizes = [(len(text), len(text.split())) for text in held.prompts or ()]
+        sizes = sizes if held.rows is None else held.rows[["position"]].to_numpy().tolist()
         lengths = torch.tensor(sizes, dtype=torch.float64, device=device) if sizes else None
-        labels = groups, held.tokens, factors, lengths, origin
-        return cls(blocks, fit.states(blocks), fit.directions, fit.method, fit.ranks, *labels)
+        fitted = fit.subspaces(blocks)
+        fixed: pdsf.Ranks = fit.ranks
+        if fit.extent:  # the residuals are a sample of those that set the ranks
+            fixed = {bin: fitted.rank(bin) for bin in fitted.bases}
+        labels = groups, held.tokens, factors, owners, lengths, fitted.own
+        cloud = cls(blocks, fit.states(blocks), fit.directions, fit.method, fixed, *labels)
+        if fit.origin is None:
+            return cloud
+        origin = None if fit.origin.bare else cls.of(fit.origin, blocks)
+        return replace(
+            cloud, carried={b: v.double() for b, v in fitted.bases.items()}, origin=origin
+        )
 
     def __len__(self) -> int:
         return self.states.shape[1]
+
+    @property
+    def _origin(self) -> Cloud:
+        if self.origin is None:
+            raise Refusal(
+                "This measure, or one of its controls, needs the residuals that the bases were "
+                "fitted on, and the lens was saved without them. Use a lens that has them."
+            )
+        return self.origin
+
+    @property
+    def bins(self) -> tuple[str, ...]:
+        """The four parts, and the user's named directions."""
+        return (*PARTS, *self.own_bins)
 
     @lazy
     def rest(self) -> pdsf.States:
@@ -81,24 +110,25 @@ class Cloud:
     @lazy
     def axes(self) -> Axes:
         """The principal axes of X."""
-        return self.origin.axes.over(self.rest) if self.origin else Axes.of(self.rest)
+        return self._origin.axes.over(self.rest) if self.carried else Axes.of(self.rest)
 
     @lazy
     def ranks(self) -> dict[str, Int[Tensor, "layer"]]:
         """The ranks of D, S and F-topK."""
-        if self.origin:
-            return {bin: rank.to(self.states.device) for bin, rank in self.origin.ranks.items()}
+        if self.carried:
+            return {bin: rank_of(basis) for bin, basis in self.carried.items()}
         return pdsf.choose_ranks(self.axes, self.whole.ranks if self.whole else self.fixed)
 
     @lazy
     def bases(self) -> pdsf.Bases:
         """The padded bases of D, S and F-topK, in float64."""
-        return pdsf.cut_axes(self.axes, self.ranks)
+        return self.carried or pdsf.cut_axes(self.axes, self.ranks)
 
     @lazy
     def subspaces(self) -> Subspaces:
         """The result of the fit."""
-        return Subspaces(self.bases, self.states.mean(dim=1), self.method, bool(self.anchors.any()))
+        mean, anchored = self.states.mean(dim=1), bool(self.anchors.any())
+        return Subspaces(self.bases, mean, self.method, anchored, own=self.own_bins)
 
     @lazy
     def parts(self) -> pdsf.Parts:
@@ -108,8 +138,13 @@ class Cloud:
     @lazy
     def unanchored(self) -> Cloud:
         """The same states cut to the same ranks by plain PCA, with no anchor removed."""
-        origin = self.origin.unanchored if self.origin else None
-        return replace(self, anchors=torch.zeros_like(self.anchors), origin=origin, whole=self)
+        plain = replace(self, anchors=torch.zeros_like(self.anchors), whole=self)
+        if not self.carried:
+            return plain
+        origin = self._origin.unanchored
+        return replace(
+            plain, origin=origin, carried={b: v.to(self.rest) for b, v in origin.bases.items()}
+        )
 
     @lazy
     def plain_axes(self) -> Axes:
@@ -152,6 +187,7 @@ class Cloud:
             states=self.states[:, rows],
             anchors=self.anchors[rows],
             whole=self,
+            owners=self.owners[rows],
             groups=None if self.groups is None else self.groups[rows],
             tokens=None if self.tokens is None else self.tokens[rows],
             lengths=None if self.lengths is None else self.lengths[rows],

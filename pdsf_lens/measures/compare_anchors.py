@@ -10,8 +10,8 @@ from pdsf_lens.arguments import SEED, Layers, as_list
 from pdsf_lens.decomposition.pca import mean_principal_angle
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.anchors import ANCHORS, anchor_name
+from pdsf_lens.live.derived import with_anchor
 from pdsf_lens.live.fitted_model import FittedModel
-from pdsf_lens.live.new_fit import with_anchor
 from pdsf_lens.measures.definition import definitions, frame_of
 from pdsf_lens.measures.estimates import MIN_DRAWS, Draws, points
 from pdsf_lens.results.measure import AnchorComparison, Caption

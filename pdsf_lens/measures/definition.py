@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from pdsf_lens.arguments import SEED, Layers
 from pdsf_lens.decomposition.draws import generator
@@ -13,6 +14,7 @@ from pdsf_lens.decomposition.pca import rank_of
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.chunks import over_chunks
 from pdsf_lens.fitted.fit import MIN_PROMPTS
+from pdsf_lens.fitted.residuals import Residuals
 from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.measures import estimates
 from pdsf_lens.measures.cloud import Cloud
@@ -32,6 +34,8 @@ class Definition(Caption):
     Attributes:
         jackknife, bounds: whether observed values get an interval, and what it is cut at.
         pairwise: it compares all pairs of prompts.
+        by_prompt: its controls take rows to be independent, so it reads one row of each prompt, as
+            pairwise measures do too.
         needs_anchor: it means nothing under `anchor="none"`.
         along_axes: its curves are keyed by principal axis, and make a `Spectrum`.
         paper_ranks: the paper measures it at fixed ranks, and so does a replication.
@@ -40,6 +44,7 @@ class Definition(Caption):
     jackknife: ClassVar[bool] = True
     bounds: tuple[float, float] = (-torch.inf, torch.inf)
     pairwise: ClassVar[bool] = False
+    by_prompt: ClassVar[bool] = False
     needs_anchor: ClassVar[bool] = False
     along_axes: ClassVar[bool] = False
     paper_ranks: ClassVar[bool] = False
@@ -58,16 +63,15 @@ class Definition(Caption):
     def run(self, controls: bool = True, seed: int = SEED, draws: int = MIN_DRAWS) -> Any:
         """The measure at every block, a few at a time."""
         fit, drawn = self.fit, Draws(seed, draws) if controls else None
-        n, sample, note, frames = len(fit.directions), None, "", []
-        if n < MIN_PROMPTS:
-            raise Refusal(f"A measure needs at least {MIN_PROMPTS} prompts; got {n}.")
-        if self.pairwise and n > MAX_PAIRWISE:
-            sample = np.sort(generator(seed, "sample").permutation(n)[:MAX_PAIRWISE])
-            note = f"Measured on a random {MAX_PAIRWISE:,} of the {n:,} prompts."
+        rows, note = measured_rows(fit.held, seed, pairwise=self.pairwise, by_prompt=self.by_prompt)
+        prompts, frames = len(set(fit.held.owners[rows])), []
+        if len(rows) < MIN_PROMPTS or (controls and prompts < MIN_PROMPTS):
+            remedy = " Give more, or pass controls=False." * (len(rows) >= MIN_PROMPTS)
+            raise Refusal(f"A measure needs at least {MIN_PROMPTS} prompts; got {prompts}.{remedy}")
 
         def measured(chunk: Sequence[int]) -> pd.DataFrame:
             cloud = Cloud.of(fit, chunk)
-            cloud = cloud if sample is None else cloud.subset(torch.from_numpy(sample))
+            cloud = cloud if len(rows) == len(cloud) else cloud.subset(torch.from_numpy(rows))
             if drawn and self.jackknife:
                 observed = estimates.jackknife(self.formula, cloud, seed, self.bounds)
             else:
@@ -82,8 +86,7 @@ class Definition(Caption):
         known = frame.groupby("variant", sort=False)["value"].count()
         if lacking := ", ".join(known.index[known == 0]):
             note = f"{note} The prompts or groups are too few for: {lacking}.".strip()
-        used = n if sample is None else len(sample)
-        provenance = fit.provenance(seed=seed, draws=draws * controls, measured_prompts=used)
+        provenance = fit.provenance(seed=seed, draws=draws * controls, measured_prompts=prompts)
         if self.along_axes:
             return Spectrum(self._with_bins(frame), provenance, self.name, note)
         return Measure(frame, provenance, self.name, note)
@@ -95,6 +98,25 @@ class Definition(Caption):
         d, s = (rank_of(self.fit.bases[bin]).cpu().numpy()[rows] for bin in ("D", "S"))
         bins = np.select([frame["axis"] < d, frame["axis"] < d + s], ["D", "S"], "F")
         return frame.assign(bin=bins, rank_D=d, rank_S=s)
+
+
+def measured_rows(
+    held: Residuals, seed: int, *, pairwise: bool, by_prompt: bool
+) -> tuple[NDArray[np.int64], str]:
+    """The rows that a measure reads, and a note if those are not all."""
+    rows, n, notes = held.distinct, held.states.shape[1], []
+    if (total := held.source.get("rows", n)) > n:
+        notes.append(f"The lens keeps a random {n:,} of its {total:,} rows.")
+    if len(rows) < n:
+        notes.append(f"Repeats are counted once, which leaves {len(rows):,} of {n:,}.")
+    rows = rows[generator(seed, "sample").permutation(len(rows))]
+    if held.rows is not None and (pairwise or by_prompt):
+        rows = rows[np.unique(held.owners[rows], return_index=True)[1]]
+        rows = rows[generator(seed, "prompts").permutation(len(rows))]
+        notes.append("Measured on one random position of each prompt.")
+    if pairwise and len(rows) > MAX_PAIRWISE:
+        notes.append(f"Measured on a random {MAX_PAIRWISE:,} of the {len(rows):,} prompts.")
+    return np.sort(rows[: MAX_PAIRWISE if pairwise else None]), " ".join(notes)
 
 
 def definitions() -> dict[str, type[Definition]]:

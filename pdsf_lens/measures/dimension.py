@@ -70,7 +70,7 @@ def _left(cloud: Cloud, x: Rows) -> dict[str, Rows]:
 
 def _tails(cloud: Cloud, x: Rows | None = None) -> dict[str, Float[Tensor, "layer k"]]:
     """The variances of X, Y and Z. With bases cut from X itself, they are tails of its spectrum."""
-    if cloud.origin:
+    if cloud.carried:
         left = _left(cloud, cloud.axes.rows if x is None else x)
         return {bin: pca.spectrum(rows) for bin, rows in left.items()}
     variances, d = cloud.axes.variances if x is None else pca.spectrum(x), cloud.ranks["D"]
@@ -81,7 +81,7 @@ def _inside(cloud: Cloud, bin: str, tail: Float[Tensor, "layer k"]) -> Float[Ten
     """The variances within a bin."""
     if bin == "F":
         return tail
-    if cloud.origin:
+    if cloud.carried:
         return pca.spectrum(cloud.axes.rows @ cloud.bases[bin])
     return tail - after(tail, cloud.ranks["D"] + cloud.ranks["S"] * (bin == "S"))
 

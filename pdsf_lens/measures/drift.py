@@ -1,8 +1,14 @@
 """How far each bin turns from one layer to the next."""
 
+from collections.abc import Mapping
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from pdsf_lens.arguments import Layers
+from pdsf_lens.decomposition.fit_and_split import Bases
+from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.decomposition.pca import mean_principal_angle
 from pdsf_lens.errors import Refusal
 from pdsf_lens.live.fitted_model import FittedModel
@@ -32,24 +38,39 @@ class Drift(Definition):
             raise Refusal('Drift compares a layer with the one below, so fit with layers="all".')
 
     def formula(self, cloud: Cloud) -> Table:
-        return _between(cloud, self._below(cloud))
+        return angles_between(cloud.bases, self._below(cloud))
 
     def controls(self, cloud: Cloud, draws: Draws) -> Curves:
-        splits = (_between(cloud.subset(a), cloud.subset(b)) for a, b in draws.halves(cloud))
-        yield from spread("split-half", splits)
-        below = self._below(cloud).bases
+        yield from split_half_angles(cloud, draws)
+        yield from chance_angles(cloud.bases, self._below(cloud), cloud.method, draws)
 
-        def by_chance(rng: np.random.Generator) -> Table:
-            pairs = zip(cloud.bases.items(), rng.spawn(len(below)), strict=True)
-            drawn = {bin: random_like(basis, own, cloud.method) for (bin, basis), own in pairs}
-            return {bin: mean_principal_angle(drawn[bin], below[bin]) for bin in below}
-
-        yield from band("null", map(by_chance, draws.streams("subspace")))
-
-    def _below(self, cloud: Cloud) -> Cloud:
-        return Cloud.of(self.fit, [block - 1 for block in cloud.blocks])
+    def _below(self, cloud: Cloud) -> Bases:
+        below = Cloud.of(self.fit, [block - 1 for block in cloud.blocks])
+        return (
+            below.subset(torch.from_numpy(self.fit.held.distinct)) if cloud.whole else below
+        ).bases
 
 
-def _between(a: Cloud, b: Cloud) -> Table:
+def angles_between(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Table:
     """The mean principal angle between two fits' bases, bin by bin."""
-    return {bin: mean_principal_angle(basis, b.bases[bin]) for bin, basis in a.bases.items()}
+    return {bin: mean_principal_angle(basis, b[bin]) for bin, basis in a.items()}
+
+
+def split_half_angles(cloud: Cloud, draws: Draws) -> Curves:
+    """The angles between fits to two halves of the prompts."""
+    halves = ((cloud.subset(a).bases, cloud.subset(b).bases) for a, b in draws.halves(cloud))
+    return spread("split-half", (angles_between(a, b) for a, b in halves))
+
+
+def chance_angles(
+    a: Mapping[str, Tensor], b: Mapping[str, Tensor], method: Method, draws: Draws
+) -> Curves:
+    """The angles between `b` and random subspaces with the ranks of `a`."""
+
+    def drawn(rng: np.random.Generator) -> Table:
+        pairs = zip(a.items(), rng.spawn(len(a)), strict=True)
+        return angles_between(
+            {bin: random_like(basis, own, method) for (bin, basis), own in pairs}, b
+        )
+
+    return band("null", map(drawn, draws.streams("subspace")))

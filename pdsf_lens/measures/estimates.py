@@ -100,8 +100,9 @@ def jackknife(
     """The observed values, with 95% intervals from refits that each omit a tenth of the prompts."""
     from scipy.special import stdtrit  # slow to import, and only intervals need it
 
-    table, folds = formula(cloud), min(FOLDS, len(cloud))
-    fold = permutation(generator(seed, "folds"), len(cloud)) % folds
+    prompts, owners = cloud.owners.cpu().unique(return_inverse=True)
+    table, folds = formula(cloud), min(FOLDS, len(prompts))
+    fold = permutation(generator(seed, "folds"), len(prompts))[owners] % folds
     refits = _stacked(formula(cloud.subset(torch.where(fold != k)[0])) for k in range(folds))
     for key, value in table.items():
         error = ((folds - 1) * refits[key].var(dim=0, correction=0)).sqrt()
@@ -113,7 +114,8 @@ def jackknife(
 def _halves(cloud: Cloud, rng: np.random.Generator) -> tuple[Int[Tensor, "a"], Int[Tensor, "b"]]:
     """Half of each group, and the other half. The second gets the odd prompt of a larger group."""
     groups = np.zeros(len(cloud), int) if cloud.groups is None else cloud.groups.cpu().numpy()
-    first = np.zeros(len(cloud), bool)
+    _, rows, owners = np.unique(cloud.owners.cpu().numpy(), return_index=True, return_inverse=True)
+    groups, first = groups[rows], np.zeros(len(rows), bool)  # a prompt's rows stay together
     for group in np.unique(groups):
         members = rng.permutation(np.flatnonzero(groups == group))
         first[members[: len(members) // 2]] = True
@@ -121,6 +123,7 @@ def _halves(cloud: Cloud, rng: np.random.Generator) -> tuple[Int[Tensor, "a"], I
             first[members] = rng.random() < 0.5
     first[0] |= not first.any()
     first[-1] &= not first.all()
+    first = first[owners]
     return torch.from_numpy(np.flatnonzero(first)), torch.from_numpy(np.flatnonzero(~first))
 
 

@@ -20,6 +20,7 @@ class FactorEffects(Definition):
         "permuted levels."
     )
     key = "factors"
+    by_prompt = True
 
     def formula(self, cloud: Cloud) -> Table:
         if not cloud.factors:

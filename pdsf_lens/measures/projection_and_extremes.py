@@ -105,6 +105,13 @@ def _scores(fit: Fit, block: int) -> dict[str, Tensor]:
 
 def _labelled(fit: Fit, frame: pd.DataFrame) -> pd.DataFrame:
     residuals, n = fit.residuals, len(fit.directions)
-    texts = residuals.prompts.texts if residuals.prompts else [f"prompt {i}" for i in range(n)]
-    columns = {"text": texts, "group": residuals.groups or ["all prompts"] * n}
+    texts = residuals.texts or [f"prompt {i}" for i in range(n)]
+    more: dict[str, Any] = {}
+    if residuals.rows is not None:  # a row is labelled by its token, and `prompt` is not its number
+        more = {name: residuals.rows[name] for name in ("position", "token", "prompt")}
+        texts = [
+            f"[{token}] at {at} of: {text}"
+            for at, token, _, text in zip(*more.values(), texts, strict=True)
+        ]
+    columns = {"text": texts, "group": residuals.groups or ["all prompts"] * n, **more}
     return frame.assign(**{k: frame["prompt"].map(dict(enumerate(v))) for k, v in columns.items()})

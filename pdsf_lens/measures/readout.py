@@ -11,7 +11,6 @@ import torch
 
 from pdsf_lens.arguments import whole_number
 from pdsf_lens.decomposition.fit_and_split import split
-from pdsf_lens.decomposition.subspaces import named_bins
 from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.measures.trace import one_prompt
 from pdsf_lens.models.tokenizing import decode_text
@@ -22,7 +21,7 @@ from pdsf_lens.results.result import Result, tidy
 def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Readout:
     """The tokens that each part of one prompt's state raises and lowers most."""
     fit, top = live.fit, whole_number("top", top)
-    block, bins = fit.block(layer), named_bins(bins)
+    block, bins = fit.block(layer), fit.subspaces(fit.layers).named(bins)
     with live.running() as model:
         states, anchors = live.observe_in(model, one_prompt(text), [block])
     parts, head = split(states[0], live.subspaces([block]).at(0), anchors), model.head

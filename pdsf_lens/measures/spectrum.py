@@ -36,7 +36,7 @@ class VarianceSpectrum(Definition):
 def _shares(cloud: Cloud, x: Float[Tensor, "layer prompt d"] | None) -> Table:
     """Along the rows' own axes or, where the bases were carried over, along the origin's."""
     count = min(SHOWN_AXES, len(cloud.origin or cloud) - 1)
-    if cloud.origin:
+    if cloud.carried:
         rows = cloud.axes.rows if x is None else centre(x)
         shares = (rows @ cloud.axes.directions(count)).square().sum(dim=1).T / energy_of(rows)
     else:

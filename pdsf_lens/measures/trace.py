@@ -29,13 +29,13 @@ def trace(live: FittedModel, text: Any, layers: Layers) -> Trace:
     fit, blocks = live.fit, live.fit.blocks(layers)
     with live.running() as model:
         (ids,) = live.encode(model, one_prompt(text))
-        states, final = capture_positions(model, ids, blocks)
+        ((_, states, final),) = capture_positions(model, [ids], [np.arange(len(ids))], blocks)
         predicted = rank_tokens(model, final)[0]
         anchors = directions_of(fit, model, predicted)
-    parts = split(states, fit.subspaces(blocks), anchors)
-    shares = torch.stack([length(parts[bin]) / length(parts.state) for bin in PARTS], dim=1)
-    chance = torch.stack([fit.subspaces(blocks).chance(bin) for bin in PARTS], dim=1)
-    frame = tidy(shares.square(), layer=blocks, bin=PARTS, position=range(len(ids)))
+    parts, bins = split(states, fit.subspaces(blocks), anchors), (*PARTS, *fit.own_bins)
+    shares = torch.stack([length(parts[bin]) / length(parts.state) for bin in bins], dim=1)
+    chance = torch.stack([fit.subspaces(blocks).chance(bin) for bin in bins], dim=1)
+    frame = tidy(shares.square(), layer=blocks, bin=bins, position=range(len(ids)))
     for name, tokens in (("token", ids), ("prediction", predicted.tolist())):
         frame[name] = [decode_text(model, [token]) for token in tokens] * chance.numel()
     provenance = fit.provenance(model.provenance())
@@ -51,7 +51,7 @@ class Trace(Result):
 
     title = "Each bin's share of the state, averaged over tokens"
     reading = (
-        "Each position is anchored on its own prediction but cut by bases fitted on last tokens; "
+        "Each position is anchored on its own prediction but cut by the lens's own bases; "
         "chance is the share of a random subspace of the same rank."
     )
 

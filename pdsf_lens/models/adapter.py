@@ -18,6 +18,7 @@ from pdsf_lens.models.fast.onednn import matmuls
 from pdsf_lens.models.head import Head
 from pdsf_lens.models.modules import without_hooks
 from pdsf_lens.models.revisions import ORIGINS
+from pdsf_lens.models.sites import POST, check_site, taps_at
 from pdsf_lens.models.taps import KnownResid, Resid, Taps, tapped
 from pdsf_lens.models.weights import Fingerprint, changed, fingerprint
 
@@ -52,13 +53,18 @@ class Shortcuts:
 
 
 class Model(ABC):
-    """One call's view of a decoder-only TransformerLens model, as it is at that call."""
+    """One call's view of a decoder-only TransformerLens model, as it is at that call.
+
+    Taps act at the `site` of their block. The tap under the key `top` sees the last block's output.
+    """
 
     shortcuts = Shortcuts()
     embed_hook: str
     """The hook point that sees what `module.embed` returns."""
     ordinary: Any = True
     """Whether the cache holds keys and values and nothing else."""
+    mid_feeds_skip = True
+    """Whether what is written at `resid_mid` also goes past the MLP."""
     unwrappable: Any = False
     takes_sdpa: Any = False
     logit_scale = 1.0
@@ -66,7 +72,7 @@ class Model(ABC):
     rope_switch: int | None = None
     """The length past which a pass takes other rotary frequencies at every position."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, site: str = POST) -> None:
         self.given, module = module, module._modules.get("_orig_mod", module)  # if compiled
         self.module, self.cfg, self.tokenizer = module, module.cfg, module.tokenizer
         self.name = str(self.cfg.model_name)
@@ -78,6 +84,7 @@ class Model(ABC):
         if getattr(norm, "original_component", norm) is None:
             raise self.unsupported("it has no final norm, as in post-norm models like OPT-350m")
         self.n_layers, self.d_model = len(module.blocks), int(self.cfg.d_model)
+        self.site, self.top = check_site(site), self.n_layers - (site == POST)
         self.layer_norm = str(self.cfg.normalization_type).startswith("LN")
         self.soft_cap = max(getattr(self.cfg, "output_logits_soft_cap", None) or 0, 0)
         self.context = self.cfg.n_ctx if self.cfg.n_ctx > 0 else 2**20
@@ -113,6 +120,11 @@ class Model(ABC):
         """What makes the model's own `generate` respect this left padding."""
 
     @abstractmethod
+    def through_blocks(
+        self, tokens: Tensor, mask: Tensor, cache: Cache, taps: Taps, entry: KnownResid | None
+    ) -> Resid:
+        """`run`, with the taps on the blocks' outputs."""
+
     def run(
         self,
         tokens: Int[Tensor, "row new"],
@@ -122,6 +134,13 @@ class Model(ABC):
         entry: KnownResid | None = None,
     ) -> Resid:
         """The last block's `resid_post` for the new tokens, whose keys and values are cached."""
+        if self.site == POST:
+            return self.through_blocks(tokens, mask, cache, taps, entry)
+        inside = [taps_at(self, layer, tap) for layer, tap in taps.items() if layer != self.top]
+        named = {name: tap for found in inside for name, tap in found.items()}
+        last = {self.n_layers - 1: taps[self.top]} if self.top in taps else {}
+        with tapped(self.points, named, first=[name for name in named if name.endswith(POST)]):
+            return self.through_blocks(tokens, mask, cache, last, None)
 
     def new_cache(self, capacity: int) -> Cache:
         """An empty cache for up to `capacity` positions."""
@@ -130,6 +149,10 @@ class Model(ABC):
     def in_transformers(self, tokens: Int[Tensor, "1 pos"]) -> Resid | None:
         """The last block's output by Transformers' own code, where that can be had."""
         return None
+
+    def past_switch(self, length: int) -> bool:
+        """Whether a prompt this long must be read in one pass, beside no shorter one."""
+        return self.rope_switch is not None and length > self.rope_switch
 
     def room(self, length: int) -> int:
         """How many tokens can be generated after a prompt of this length."""
@@ -142,6 +165,11 @@ class Model(ABC):
         seen: set[nn.Module] = set()
         prefixes = zip(self.roots, ("", "original_model"), strict=False)
         return {k: v for root, prefix in prefixes for k, v in root.named_modules(seen, prefix)}
+
+    @cached_property
+    def points(self) -> dict[str, nn.Module]:
+        """TransformerLens's hook points, by name."""
+        return self.module.hook_dict
 
     @cached_property
     def hooks(self) -> list[str]:
@@ -211,6 +239,7 @@ class Model(ABC):
             "device": str(self.device),
             "hooks": self.hooks,
             "spliced": self.spliced,
+            **({} if self.site == POST else {"site": self.site}),
             "path": "fast" if self.shortcuts.share_passes else "plain",
         }
 
@@ -218,7 +247,7 @@ class Model(ABC):
         """The model without the user's hooks. One that accelerate has placed cannot be copied."""
         placed = any("_hf_hook" in vars(module) for module in self.modules.values())
         altered = (self.hooks or self.spliced) and not placed
-        return type(self)(without_hooks(self.module)) if altered else self
+        return type(self)(without_hooks(self.module), self.site) if altered else self
 
     def unembedded(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         """The output of the final norm and the unembedding, in float32."""

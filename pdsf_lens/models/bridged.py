@@ -84,9 +84,10 @@ class Bridged(Model):
     """Runs a `TransformerBridge` through the Transformers model inside it."""
 
     embed_hook = "embed.hook_out"
+    mid_feeds_skip = False
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
+    def __init__(self, module: Any, site: str) -> None:
+        super().__init__(module, site)
         self.inner = (module := self.module).original_model
         if not isinstance(self.inner, transformers.GenerationMixin):
             raise self.unsupported("it does not generate text through Transformers")
@@ -173,13 +174,13 @@ class Bridged(Model):
 
         return rebuild(self.inner, self.module.real_components["blocks"][0].split("."))
 
-    def run(
+    def through_blocks(
         self,
         tokens: Int[Tensor, "row new"],
         mask: Bool[Tensor, "row pos"],
         cache: Cache,
         taps: Taps,
-        entry: KnownResid | None = None,
+        entry: KnownResid | None,
     ) -> Resid:
         ones = mask.long()
         positions = (ones.cumsum(dim=-1) - 1).clamp_min(0)[:, -tokens.shape[1] :]

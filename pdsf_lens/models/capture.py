@@ -1,17 +1,19 @@
-"""Caching `resid_post`, and ranking the tokens that follow."""
+"""Caching states, and ranking the tokens that follow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from pdsf_lens.models.adapter import Model
-from pdsf_lens.models.engine.batching import pass_tokens, row_limit
-from pdsf_lens.models.engine.streams import BatchReader
+from pdsf_lens.models.engine.batching import Indices, in_batches, pass_tokens, plan, row_limit
+from pdsf_lens.models.engine.streams import BatchReader, check_finite
 from pdsf_lens.models.taps import Resid
 from pdsf_lens.models.tokenizing import Ids, pad
+from pdsf_lens.progress import progress
 
 # The most logits that exist at once: 32 MB in float32.
 LOGITS_AT_ONCE = 2**23
@@ -30,7 +32,7 @@ def capture(
 ) -> tuple[Float[Tensor, "layer prompt d_model"], Float[Tensor, "prompt d_model"]]:
     """Each prompt's last position at `layers`, and at the last block. Duplicates run once."""
     distinct = {row: index for index, row in enumerate(dict.fromkeys(ids))}
-    reader, kept = BatchReader(model, list(distinct)), [*layers, model.n_layers - 1]
+    reader, kept = BatchReader(model, list(distinct)), [*layers, model.top]
     shape = len(kept), len(distinct), model.d_model
     states = torch.empty(shape, dtype=torch.float32, device=model.device)
 
@@ -45,18 +47,38 @@ def capture(
 
 
 def capture_positions(
-    model: Model, ids: Ids, layers: Sequence[int]
-) -> tuple[Float[Tensor, "layer pos d_model"], Float[Tensor, "pos d_model"]]:
-    """Every position of one prompt at `layers`, and at the last block."""
-    states = {}
+    model: Model, ids: Sequence[Ids], positions: Sequence[Indices], layers: Sequence[int]
+) -> Iterator[tuple[Indices, Float[Tensor, "layer row d_model"], Float[Tensor, "row d_model"]]]:
+    """The given positions of each prompt at `layers`, and at the last block, a batch at a time.
 
-    def keep(layer: int, resid: Resid) -> Resid:
-        states[layer] = resid[0].to(model.device, torch.float32, copy=True)
-        return resid
+    Rows are numbered through all prompts in order, and each batch comes with its rows' numbers.
+    """
+    counts = np.array([len(chosen) for chosen in positions])
+    starts, wanted = counts.cumsum() - counts, np.flatnonzero(counts)
 
-    taps = {layer: partial(keep, layer) for layer in layers}
-    final = model.run(*pad(model, [ids]), model.new_cache(len(ids)), taps)
-    return torch.stack([states[layer] for layer in layers]), final[0]
+    def read(batch: Indices) -> tuple[Indices, Tensor, Tensor]:
+        prompts, states = wanted[batch], dict[int, Tensor]()
+        rows = np.repeat(np.arange(len(prompts)), counts[prompts])
+        columns = np.concatenate([positions[p] - len(ids[p]) for p in prompts.tolist()])
+
+        def keep(layer: int, resid: Resid) -> Resid:
+            states[layer] = resid[rows, columns].to(model.device, torch.float32)
+            return resid
+
+        taps = {layer: partial(keep, layer) for layer in {*layers, model.top}}
+        tokens, mask = pad(model, [ids[p] for p in prompts.tolist()])
+        model.run(tokens, mask, model.new_cache(tokens.shape[1]), taps)
+        check_finite(states, prompts[rows])
+        numbers = np.concatenate([starts[p] + np.arange(counts[p]) for p in prompts])
+        return numbers, torch.stack([states[layer] for layer in layers]), states[model.top]
+
+    lengths = [len(ids[p]) for p in wanted.tolist()]
+    kinds = list(map(model.past_switch, lengths))
+    batches = plan(lengths, lambda length: max(1, pass_tokens(model) // length), kinds)
+    with progress(len(wanted), "Capturing", "prompt") as bar:
+        for batch, found in in_batches(batches, read):
+            bar.update(len(batch))
+            yield found
 
 
 def _untie(

@@ -10,22 +10,23 @@ import torch
 
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.fast.choice import choose
+from pdsf_lens.models.sites import POST
 
 _TURNS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def wrap(model: Any) -> Model:
+def wrap(model: Any, site: str = POST) -> Model:
     """The adapter for a TransformerLens model. It is cheap, so each call makes its own."""
     inner = getattr(model, "_modules", {}).get("_orig_mod", model)  # inside `torch.compile`
     classes = {cls.__name__ for cls in type(inner).__mro__}
     if "HookedTransformer" in classes:
         from pdsf_lens.models.hooked import Hooked
 
-        return Hooked(model)
+        return Hooked(model, site)
     if "TransformerBridge" in classes:
         from pdsf_lens.models.bridged import Bridged
 
-        return Bridged(model)
+        return Bridged(model, site)
     raise TypeError(
         f"Unsupported model: expected a HookedTransformer or a TransformerBridge, got "
         f"{type(model).__name__}. Load it with pdsf_lens.load(name). A remote bridge cannot run "

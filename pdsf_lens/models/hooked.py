@@ -43,8 +43,8 @@ class Hooked(Model):
 
     embed_hook = "hook_embed"
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
+    def __init__(self, module: Any, site: str) -> None:
+        super().__init__(module, site)
         if self.cfg.attention_dir != "causal":
             raise self.unsupported("its attention is not causal")
 
@@ -85,13 +85,13 @@ class Hooked(Model):
             return super()._unembed(normed)
         return linear(normed, self.module.W_U.T, self.module.b_U)  # the module copies W_U each call
 
-    def run(
+    def through_blocks(
         self,
         tokens: Int[Tensor, "row new"],
         mask: Bool[Tensor, "row pos"],
         cache: Cache,
         taps: Taps,
-        entry: KnownResid | None = None,
+        entry: KnownResid | None,
     ) -> Resid:
         assert isinstance(cache, KeyValues)
         model, ones, start = self.module, mask.long(), tokens

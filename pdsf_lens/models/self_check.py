@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from pdsf_lens.errors import Refusal
@@ -33,13 +33,16 @@ def refuse_known_faults(config: Any, *, processed: bool = False) -> None:
         raise Refusal(f"TransformerLens 3 {fault}. {UPGRADE}.")
 
 
+def probe_tokens(model: Model) -> Int[Tensor, "1 pos"]:
+    """A few tokens. A run of the special ones at the vocabulary's ends would magnify rounding."""
+    return (torch.linspace(0.05, 0.5, TOKENS, device=model.device) * model.cfg.d_vocab).long()[None]
+
+
 class OwnPass:
     """The model's own forward pass over the tokens: its logits, and its last block's output."""
 
     def __init__(self, model: Model) -> None:
-        # A run of the special tokens at either end of the vocabulary magnifies rounding.
-        spread = torch.linspace(0.05, 0.5, TOKENS, device=model.device) * model.cfg.d_vocab
-        self.model, self.tokens = model, spread.long()[None]
+        self.model, self.tokens = model, probe_tokens(model)
         self.final: Any = None
         with tapped(model.module.blocks, {model.n_layers - 1: self._keep}):
             self.logits = model.module(self.tokens)[0].float().to(model.device)

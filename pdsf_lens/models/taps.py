@@ -1,7 +1,7 @@
 """Taps: callbacks on the output of a model's blocks, for the length of one forward pass."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 Resid = Float[Tensor, "row pos d_model"]
 Taps = Mapping[int, Callable[[Resid], Resid]]
-"""Callbacks on `resid_post`, by layer."""
+"""Callbacks on the states at the model's site, by layer."""
 KnownResid = tuple[int, Resid]
 """A layer and its known `resid_post`, so that the blocks up to it need not run."""
 
@@ -21,22 +21,25 @@ class Arrived(Exception):
 
 
 @contextmanager
-def tapped(blocks: Sequence[nn.Module], taps: Taps) -> Iterator[None]:
-    """Run the taps as torch hooks, after the user's own."""
+def tapped(
+    modules: Any, taps: Mapping[Any, Callable[[Resid], Resid]], first: Collection[Any] = ()
+) -> Iterator[None]:
+    """Run each tap on the module of its key, after the user's hooks unless it goes `first`."""
     thread, busy = threading.get_ident(), False
 
-    def pdsf_tap(layer: int, block: nn.Module, inputs: Any, output: Any) -> Any:
+    def pdsf_tap(key: Any, module: nn.Module, inputs: Any, output: Any) -> Any:
         nonlocal busy
         if busy or threading.get_ident() != thread:  # a tap, or another thread, runs the model too
             return None
         busy = True
-        resid = taps[layer](output[0] if isinstance(output, tuple) else output)
+        resid = taps[key](output[0] if isinstance(output, tuple) else output)
         busy = False
         return (resid, *output[1:]) if isinstance(output, tuple) else resid
 
     with ExitStack() as stack:
-        for layer in taps:
-            stack.enter_context(blocks[layer].register_forward_hook(partial(pdsf_tap, layer)))
+        for key in taps:
+            hook = partial(pdsf_tap, key)
+            stack.enter_context(modules[key].register_forward_hook(hook, prepend=key in first))
         yield
 
 

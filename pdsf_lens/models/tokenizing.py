@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from os.path import commonprefix
 from typing import Any, Literal
 
 import numpy as np
@@ -52,8 +55,8 @@ class Encoding:
         boses = [False] + [True] * (model.tokenizer.bos_token_id is not None)
         return [cls(chat, bos) for chat in chats for bos in boses]
 
-    def encode(self, model: Model, prompts: PromptSet, *, new_tokens: int = 1) -> list[Ids]:
-        """Each prompt's ids. One that leaves no room for `new_tokens` is refused, never cut."""
+    def rendered(self, model: Model, prompts: PromptSet) -> list[str]:
+        """Each prompt's text as the model reads it."""
         tokenizer, texts = model.tokenizer, list(prompts.texts)
         if self.chat:
             turns = prompts.messages or [[{"role": "user", "content": text}] for text in texts]
@@ -65,26 +68,59 @@ class Encoding:
                 f"These prompts are chat messages, but no chat template is in use for "
                 f"{model.name}. Use an instruction-tuned model with chat='auto', or plain texts."
             )
-        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        bos, context = tokenizer.bos_token_id, model.context
-        for index, ids in enumerate(encoded):
+        return texts
+
+    def opening(self, model: Model, prompts: PromptSet, ids: Sequence[Ids]) -> list[int]:
+        """How many tokens of each prompt are the template's, before the user's first word."""
+        if not self.chat:
+            return [0] * len(ids)
+        chats: Any = prompts.messages or [[]] * len(ids)
+        stand_in = {"role": "user", "content": "¶"}
+        others = PromptSet.from_messages(
+            [*takewhile(lambda turn: turn["role"] == "system", chat), stand_in] for chat in chats
+        )
+        return [
+            len(commonprefix(pair)) for pair in zip(ids, self.encode(model, others), strict=True)
+        ]
+
+    def continuing(self, model: Model, prompts: PromptSet, texts: Sequence[str]) -> list[Ids]:
+        """Each text's tokens after its prompt, or alone if one would straddle the join."""
+        before = self.rendered(model, prompts)
+        own, joined = _ids(model, before), _ids(model, list(map(operator.add, before, texts)))
+        return [
+            tuple(both[len(first) :] if both[: len(first)] == first else _ids(model, [text])[0])
+            for first, both, text in zip(own, joined, texts, strict=True)
+        ]
+
+    def encode(
+        self, model: Model, prompts: PromptSet, new_tokens: Any = 1, noun: str = "Prompt"
+    ) -> list[Ids]:
+        """Each prompt's ids. One that leaves no room for its `new_tokens` is refused, never cut."""
+        encoded = _ids(model, self.rendered(model, prompts))
+        bos, context = model.tokenizer.bos_token_id, model.context
+        needs = np.broadcast_to(new_tokens, len(encoded))
+        for index, (ids, new_tokens) in enumerate(zip(encoded, needs, strict=True)):
             if self.prepend_bos and not (self.chat and ids[:1] == [bos]):
                 ids.insert(0, bos)
             if not ids:
-                raise Refusal(f"Prompt {index} gives no tokens. Remove it.")
+                raise Refusal(f"{noun} {index} gives no tokens. Remove it.")
             if context < len(ids) + new_tokens - 1:
                 more = f" and {new_tokens} are to be generated" if new_tokens > 1 else ""
                 raise Refusal(
-                    f"Prompt {index} has {len(ids)} tokens{more}, but the context of {model.name} "
+                    f"{noun} {index} has {len(ids)} tokens{more}, but the context of {model.name} "
                     f"holds {context}. Shorten it{', or lower max_new_tokens' if more else ''}."
                 )
             if (room := model.room(len(ids))) < new_tokens:
                 raise Refusal(
-                    f"Prompt {index} would grow past {model.rope_switch} tokens, where "
+                    f"{noun} {index} would grow past {model.rope_switch} tokens, where "
                     f"{model.name} changes its rotary embedding and its cached keys go stale. "
                     f"Lower max_new_tokens to {room}, or use a longer prompt."
                 )
         return [tuple(ids) for ids in encoded]
+
+
+def _ids(model: Model, texts: list[str]) -> list[list[int]]:
+    return model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def pad(model: Model, ids: Sequence[Ids]) -> tuple[Int[Tensor, "row pos"], Bool[Tensor, "row pos"]]:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from .style import BIN_COLOURS, CONTROL, add_curve, lines_for, panels, plain, whole_ticks
+from .style import CONTROL, add_curve, colour_of, lines_for, panels, plain, whole_ticks
 
 # From mild to severe, in lightness as well as hue, and apart from the bins' colours.
 OUTCOME_COLOURS = {
@@ -75,7 +75,7 @@ def depth_map(summary: pd.DataFrame, value: str, label: str) -> go.Figure:
     return figure.update_xaxes(**whole_ticks(summary["layer"]) if numeric else {"type": "category"})
 
 
-def _by_condition(title: str, axis: str, pushes: Mapping[str, float]) -> go.Figure:
+def _empty_rows(title: str, axis: str, pushes: Mapping[str, float]) -> go.Figure:
     """An empty figure with a row for each condition."""
     figure = panels(title, [""], x=axis, y="condition", height=190 + 34 * len(pushes))
     labels = [plain(f"{condition} (push {push:.2f})") for condition, push in pushes.items()]
@@ -85,7 +85,7 @@ def _by_condition(title: str, axis: str, pushes: Mapping[str, float]) -> go.Figu
 
 def outcome_shares(shares: pd.DataFrame, pushes: Mapping[str, float]) -> go.Figure:
     """Stacked shares of the four outcomes."""
-    figure = _by_condition("What kind of change each edit makes", "share of outputs", pushes)
+    figure = _empty_rows("What kind of change each edit makes", "share of outputs", pushes)
     for outcome, rows in shares.groupby("outcome", sort=False):
         figure.add_bar(
             x=rows["value"],
@@ -100,16 +100,15 @@ def outcome_shares(shares: pd.DataFrame, pushes: Mapping[str, float]) -> go.Figu
     return figure.update_layout(barmode="stack", legend_traceorder="normal")
 
 
-def next_token(summary: pd.DataFrame) -> go.Figure:
-    """Mean next-token KL for each condition, with its interval."""
+def by_condition(summary: pd.DataFrame, title: str, axis: str) -> go.Figure:
+    """A bar for each condition's `value`, with its interval."""
     pushes = dict(zip(summary["condition"], summary["push"], strict=True))
-    title, axis = "Effect on the next token", "mean KL(clean‖edited) in nats, with 95% interval"
-    figure, kl = _by_condition(title, axis, pushes), summary["kl"]
+    figure, value = _empty_rows(title, axis, pushes), summary["value"]
     return figure.add_bar(
-        x=kl,
+        x=value,
         y=list(range(len(summary))),
         orientation="h",
-        error_x={"array": summary["kl_high"] - kl, "arrayminus": kl - summary["kl_low"]},
+        error_x={"array": summary["high"] - value, "arrayminus": value - summary["low"]},
         marker_color=[line["color"] for line in lines_for(pushes).values()],
         marker_opacity=0.65,
         hoverinfo="x",
@@ -123,7 +122,7 @@ def decay(own: pd.DataFrame, others: pd.DataFrame, fitted: pd.DataFrame) -> go.F
     figure = panels(title, bins, x="step", y="cosine with the part at step 0")
     for col, bin in enumerate(bins, start=1):
         for name, frame, line in (
-            ("the same prompt (95% interval)", own, {"color": BIN_COLOURS[bin], "width": 2.5}),
+            ("the same prompt (95% interval)", own, {"color": colour_of(bin), "width": 2.5}),
             ("other prompts", others, {"color": CONTROL, "dash": "dash", "width": 1.4}),
         ):
             add_curve(

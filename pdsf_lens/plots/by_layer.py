@@ -6,12 +6,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from . import style
-from .style import BIN_COLOURS, CONTROL, add_curve, add_layer_slider, panels, whole_ticks
+from .style import CONTROL, add_curve, add_layer_slider, colour_of, panels, whole_ticks
 
 # A control looks the same in every figure. Those that share a look never share a measure.
 _LOOKS = {
     ("#555555", "dash"): ("null", "random bin"),
-    ("#000000", "dot"): ("no anchor", "isotropic", "split-half", "variance"),
+    ("#000000", "dot"): ("no anchor", "isotropic", "split-half", "variance", "typical difference"),
     ("#882255", "dashdot"): ("surrogate", "shifted PCA", "corrected"),
     ("#332288", "10px,3px"): ("held-out", "shuffled", "within groups"),
     ("#999933", "10px,3px,2px,3px"): ("equal rank", "between groups"),
@@ -39,18 +39,20 @@ def _only_once(figure: go.Figure) -> go.Figure:
     return figure
 
 
-def by_layer(frame: pd.DataFrame, *, title: str, axis: str, facet: str, share_y: bool) -> go.Figure:
+def by_layer(
+    frame: pd.DataFrame, *, title: str, axis: str, facet: str, share_y: bool, x: str = "layer"
+) -> go.Figure:
     """A panel per bin or estimator: what was observed in the bin's colour, controls dashed."""
-    figure = panels(title, [*frame[facet].unique()], x="layer", y=axis, share_y=share_y)
+    figure = panels(title, [*frame[facet].unique()], x=x, y=axis, share_y=share_y)
     for col, (_, panel) in enumerate(frame.groupby(facet, sort=False), start=1):
         for variant, curve in panel.groupby("variant", sort=False):
             line, marks = _control_line(variant), dict[str, Any]()
             if variant == "observed":
-                line = {"color": BIN_COLOURS[curve["bin"].iloc[0]], "width": 2.5}
+                line = {"color": colour_of(curve["bin"].iloc[0]), "width": 2.5}
                 marks = {"mode": "lines+markers", "marker": {"size": 5}}
-            add_curve(figure, curve, "layer", _legend_name(curve), line, col=col, **marks)
+            add_curve(figure, curve, x, _legend_name(curve), line, col=col, **marks)
     figure.update_layout(legend={"orientation": "h", "y": -0.25, "yanchor": "top"})
-    return _only_once(figure.update_xaxes(**whole_ticks(frame["layer"], 4)))
+    return _only_once(figure.update_xaxes(**whole_ticks(frame[x], 4)))
 
 
 def by_anchor(frame: pd.DataFrame, *, title: str, axis: str) -> go.Figure:
@@ -61,7 +63,7 @@ def by_anchor(frame: pd.DataFrame, *, title: str, axis: str) -> go.Figure:
         for anchor, curve in panel.groupby("anchor", sort=False):
             k = anchors.index(anchor)
             colour = (
-                style.OTHER_COLOURS[(k - 1) % len(style.OTHER_COLOURS)] if k else BIN_COLOURS[bin]
+                style.OTHER_COLOURS[(k - 1) % len(style.OTHER_COLOURS)] if k else colour_of(bin)
             )
             line = {
                 "color": colour,
@@ -91,7 +93,7 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
             for bin, part in curve.groupby("bin", sort=False):
                 dots: Any = {"mode": "markers", "marker": {"size": 7 if span == 1 else 10}}
                 name = f"observed, {'in' if span == 1 else 'starting in'} {bin}"
-                add_curve(figure, part, "axis", name, {"color": BIN_COLOURS[bin]}, **dots)
+                add_curve(figure, part, "axis", name, {"color": colour_of(bin)}, **dots)
         d, s = rows["rank_D"].iloc[0], rows["rank_S"].iloc[0]
         for cut, label in ((d - 0.5, "D | S"), (d + s - 0.5, "S | F")):
             figure.add_scatter(

@@ -30,6 +30,11 @@ DASHES = ("solid", "dash", "dot", "dashdot", "16px,4px", "16px,4px,3px,4px")
 _BIN_NAME = re.compile(r"(?<![\w-])(F-topK|F-dynamic|F-static|random|[PDSF])(?![\w-])")
 
 
+def colour_of(bin: str) -> str:
+    """A bin's colour. The user's own directions share one."""
+    return BIN_COLOURS.get(bin, OTHER_COLOURS[1])
+
+
 def plain(text: object, width: int | None = None) -> str:
     """Text that Plotly will not read as markup, wrapped to a few lines if a width is given."""
     shown = str(text).replace("\n", "↵")

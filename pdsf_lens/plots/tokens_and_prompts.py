@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from .style import BIN_COLOURS, GROUP_COLOURS, add_layer_slider, panels, plain, whole_ticks
+from .style import GROUP_COLOURS, add_layer_slider, colour_of, panels, plain, whole_ticks
 
 SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
 # More groups than this cannot be told apart, and would each cost a trace per layer and bin.
@@ -64,11 +64,11 @@ def token_map(frame: pd.DataFrame) -> go.Figure:
             y=grid.index,
             text=[hover] * len(grid),
             hovertemplate="%{text}<br>layer %{y}: %{z:.3f}<extra></extra>",
-            colorscale=["#ffffff", BIN_COLOURS[bin]],
+            colorscale=["#ffffff", colour_of(bin)],
             zmin=0,
             zmax=grid.max(axis=None),
             colorbar={"y": (low + high) / 2, "len": high - low, "thickness": 12, "ypad": 4},
-            colorbar_title={"text": f"share in {bin}", "side": "right"},
+            colorbar_title={"text": plain(f"share in {bin}"), "side": "right"},
             row=row,
             col=1,
         )
@@ -95,7 +95,7 @@ def labelled_bars(frame: pd.DataFrame, *, title: str, label: str, axis: str) -> 
             x=rows["value"],
             y=list(range(len(rows))),
             orientation="h",
-            marker={"color": BIN_COLOURS.get(bin, BIN_COLOURS["state"]), "opacity": 0.45},
+            marker={"color": colour_of(bin), "opacity": 0.45},
             hovertext=[plain(text, 60) for text in rows[label]],
             hoverinfo="text+x",
             showlegend=False,

@@ -176,6 +176,13 @@ BEHAVIOUR_SECTIONS = (
             _figure("generation", "plot_survival", SURVIVAL),
             _timing,
             _figure(
+                "tracking",
+                "plot_variance",
+                "The bins are cut at step 0, the prompt's last token. Where D's share falls after "
+                "that, its rotation has less to act on at later steps, which alone would make it "
+                "act at once. Held-out prompts had no part in the fit.",
+            ),
+            _figure(
                 "kl",
                 "plot_kl",
                 "The edited model reads the baseline's tokens, so every step of every output "

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from torch import Tensor
 
-from pdsf_lens.arguments import as_list, block_of
+from pdsf_lens.arguments import as_list
 from pdsf_lens.errors import Refusal
 from pdsf_lens.plots import behaviour, markup
 from pdsf_lens.results import statistics
@@ -84,11 +83,17 @@ class Comparison(Result):
             )
         return pd.DataFrame(summaries)
 
-    def compare(self, a: str, b: str | Sequence[str]) -> pd.DataFrame:
+    def compare(self, a: "str | Comparison", b: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Condition `a` minus condition `b`, or each of several, on the same prompts, by layer.
 
-        Intervals resample prompts. `p_value` is a sign test of which one changes a prompt first.
+        Given another run in place of both, such as one under another anchor, it is each condition
+        here minus the same one there. Intervals resample prompts. `p_value` is a sign test of which
+        one changes a prompt first.
         """
+        if isinstance(a, Comparison) != (b is None):
+            raise TypeError("compare takes two conditions' names, or one other run.")
+        if isinstance(a, Comparison):
+            return self._against(a)
         keys, found, others = self._keys[1:], [], as_list(b)
         for values, rows in pick(self.frame, "condition", [a, *others]).groupby(keys, sort=False):
             sides = dict(iter(rows.groupby("condition")))
@@ -98,6 +103,25 @@ class Comparison(Result):
                 for other in others
                 if {a, other} <= sides.keys()
             ]
+        return pd.DataFrame(found)
+
+    def _against(self, other: "Comparison") -> pd.DataFrame:
+        shared = ("model", "chat", "prepend_bos", "max_new_tokens", "temperature")
+        unlike = [key for key in shared if self.provenance.get(key) != other.provenance.get(key)]
+        unlike += ["prompts"] * (self.prompts != other.prompts)
+        unlike += ["seeds"] * (set(self.frame["seed"]) != set(other.frame["seed"]))
+        if unlike:
+            raise Refusal(
+                f"The runs differ in their {unlike[0]}, so they are not paired. Match that."
+            )
+        theirs = {tuple(labels.items()): rows for labels, rows in other._cells()}
+        found = [
+            labels | self._gap(rows, theirs[key])
+            for labels, rows in self._cells()
+            if (key := tuple(labels.items())) in theirs
+        ]
+        if not found:
+            raise Refusal("The runs share no condition at any layer. Give both the same edits.")
         return pd.DataFrame(found)
 
     def _gap(self, a: pd.DataFrame, b: pd.DataFrame) -> dict[str, float]:
@@ -114,10 +138,7 @@ class Comparison(Result):
         """One layer's rows, if given, with whatever else varies written into the condition."""
         if self.frame.empty:
             raise Refusal("This run has a baseline and no edit, so there is nothing to draw.")
-        if isinstance(layer, Real):  # and not a label of layers edited together, such as "3+7"
-            layer = block_of(layer, self.provenance["n_layers"])  # type: ignore[arg-type]
-            layer = layer if frame["layer"].dtype.kind == "i" else str(layer)
-        frame = pick(frame, "layer", layer)
+        frame = self._at_layer(frame, layer)
         for key in self._keys[1:]:
             if key != but and frame[key].nunique() > 1:
                 suffix = f", {key} " + frame[key].astype(str)

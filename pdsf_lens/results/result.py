@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -73,6 +74,13 @@ class Result(ABC):
         block = block_of(0.7 if layer is None else layer, self.provenance["n_layers"])
         held = pick(self.frame, "layer", None if layer is None else block)["layer"].unique()
         return int(held[abs(held - block).argmin()])
+
+    def _at_layer(self, frame: pd.DataFrame, layer: Any) -> pd.DataFrame:
+        """The rows of one edited layer; all of them for None."""
+        if isinstance(layer, Real):  # and not a label of layers edited together, such as "3+7"
+            layer = block_of(layer, self.provenance["n_layers"])  # type: ignore[arg-type]
+            layer = layer if frame["layer"].dtype.kind == "i" else str(layer)
+        return pick(frame, "layer", layer)
 
     def _repr_html_(self) -> str:
         return markup.table(self.title, self.summary(), self.reading)

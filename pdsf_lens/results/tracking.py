@@ -8,7 +8,9 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from torch import Tensor
 
+from pdsf_lens.errors import Refusal
 from pdsf_lens.plots import behaviour
+from pdsf_lens.plots.by_layer import by_layer
 from pdsf_lens.results import statistics
 from pdsf_lens.results.result import Result
 
@@ -21,6 +23,7 @@ class Tracking(Result):
     its mean `other_cosine` with the other prompts' at step 0. `decay` has each prompt's fit of F's
     cosine to a + (1 − a)·exp(−t/τ): the `static_share` a and the `time_constant` τ, in steps.
     `parts[bin]` and `parts["state"]` are `[prompt, step, d_model]`, and missing after the end.
+    `variance` has each bin's share of the variance across prompts at each step, with its controls.
 
     >>> tracking = lens.track(prompts, max_new_tokens=8)
     >>> tracking.parts["F"].shape[:2] == (len(prompts), 8)
@@ -29,6 +32,7 @@ class Tracking(Result):
 
     decay: pd.DataFrame
     parts: dict[str, Float[Tensor, "prompt step d_model"]]
+    variance: pd.DataFrame | None = None
 
     title = "Decay of F during generation"
     reading = (
@@ -58,3 +62,16 @@ class Tracking(Result):
         a, tau = (fits[name].to_numpy()[:, None] for name in ("static_share", "time_constant"))
         fitted = pd.DataFrame(a + (1 - a) * np.exp(-steps / tau)).mean()
         return behaviour.decay(own, others, pd.DataFrame({"step": steps, "value": fitted}))
+
+    def plot_variance(self) -> go.Figure:
+        """Each bin's share of the variance by step, beside held-out prompts and chance."""
+        if (
+            self.variance is None
+            or self.variance.query("variant == 'observed'")["value"].isna().all()
+        ):
+            raise Refusal(
+                "This result has no variance across prompts. Track two or more that differ."
+            )
+        title, axis = "Variance by bin during generation", "share of the variance across prompts"
+        frame = self.variance.assign(interval=None)
+        return by_layer(frame, title=title, axis=axis, facet="bin", share_y=True, x="step")

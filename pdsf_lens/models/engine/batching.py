@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,11 @@ def pass_tokens(model: Model) -> int:
     return PASS_TOKENS["cpu" if model.device.type == "cpu" else "accelerator"]
 
 
+def window_width(model: Model, rows: int) -> int:
+    """How many known tokens each row reads in one pass."""
+    return max(1, pass_tokens(model) // rows) if model.shortcuts.share_passes else 1
+
+
 def row_limit(model: Model, positions: int) -> int:
     """How many rows of this many positions fit, with their keys, values and logits."""
     cfg, budget = model.cfg, CPU_BYTES
@@ -40,17 +45,17 @@ def row_limit(model: Model, positions: int) -> int:
 
 
 def plan(
-    lengths: Sequence[int], limit: Callable[[int], int], kind: Callable[[int], object]
+    lengths: Sequence[int], limit: Callable[[int], int], kinds: Sequence[Any]
 ) -> list[Indices]:
-    """Batches in order of length, each of one `kind` of length and at most `limit` prompts."""
+    """Batches in order of length, each of one kind and of at most `limit` prompts."""
     batches: list[list[int]] = []
     limits = {length: limit(length) for length in set(lengths)}
-    for index in np.argsort(lengths, kind="stable"):
-        length, first = lengths[index], lengths[batches[-1][0] if batches else index]
-        similar = length <= 2 * first + PADDING_SLACK and kind(length) == kind(first)
+    for index in sorted(range(len(lengths)), key=lambda i: (kinds[i], lengths[i])):
+        length, first = lengths[index], batches[-1][0] if batches else index
+        similar = length <= 2 * lengths[first] + PADDING_SLACK and kinds[index] == kinds[first]
         if not (batches and similar) or len(batches[-1]) >= limits[length]:
             batches.append([])
-        batches[-1].append(int(index))
+        batches[-1].append(index)
     return [np.array(batch) for batch in batches]
 
 

@@ -21,10 +21,14 @@ DROP_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Decoded:
-    """Generated ids, of which each row's first `lengths` count. A stop token is one of them."""
+    """Generated ids, of which each row's first `lengths` count. A stop token is one of them.
+
+    `foreseen` is what the model would have predicted at each step with no callback.
+    """
 
     tokens: Int[Tensor, "row step"]
     lengths: Indices
+    foreseen: Int[Tensor, "row step"] | None = None
 
     def live(self) -> Bool[Tensor, "row step"]:
         """The steps at which each row had not yet finished."""
@@ -49,13 +53,13 @@ def decode(
     callbacks: Callbacks,
     *,
     choose: Chooser = greedy,
-    reread: bool = False,
+    reread: int = 0,
     foresee: bool = False,
 ) -> Decoded:
     """Continue `copies` of each prompt. The first copy is the baseline of the others.
 
-    With `reread`, callbacks see the whole prompt. With `foresee`, a second stream without
-    callbacks runs ahead, to tell them what the model would have predicted.
+    Callbacks also see `reread` positions before the prompt's last. With `foresee`, a second stream
+    without callbacks runs ahead, to tell them what the model would have predicted.
     """
     model, n, device = batch.model, len(batch), batch.model.device
     rows = Rows.of(np.arange(copies * n), steps, device)
@@ -66,16 +70,18 @@ def decode(
     touched = torch.zeros(copies * n, steps, dtype=torch.bool, device=device)
     lengths = torch.full((copies * n,), steps, device=device)
     stream = batch.fork(rows.index % n, steps, reread=reread)
-    twins = [batch.fork(rows.index % n, steps, reread=False)] if foresee else []
+    twins = [batch.fork(rows.index % n, steps)] if foresee else []
+    foreseen = torch.zeros_like(tokens[:, 1:]) if foresee else None
     record = model.shortcuts.record
     with record(stream, callbacks.keys(), steps) if record else nullcontext(stream) as runner:
         droppable = [stream, *twins] if runner is stream else []
         for step in range(steps):
             fed = tokens[rows.index, step, None]
             clean = None
-            for twin in twins:
-                clean = model.logits(twin.advance(fed, {})[:, 0]).argmax(dim=-1, keepdim=True)
-            at = Pass(rows, range(step, step + 1), stream.prompt_mask, clean)
+            if foreseen is not None:
+                clean = model.logits(twins[0].advance(fed, {})[:, 0]).argmax(dim=-1, keepdim=True)
+                foreseen[rows.index, step] = clean[:, 0]
+            at = Pass(rows, range(step, step + 1), fed, clean)
             logits = model.logits(runner.advance(fed, bind(callbacks, at, touched))[:, 0])
             chosen = tokens[:, step + 1]
             chosen[rows.index] = choose(logits, rows.ids % n, np.full(len(rows.ids), step))
@@ -87,4 +93,4 @@ def decode(
                 if ends.max() <= step + 1:
                     break
                 rows = shrink(rows, ends, step + 1, droppable)
-    return Decoded(tokens[:, 1:], lengths.cpu().numpy())
+    return Decoded(tokens[:, 1:], lengths.cpu().numpy(), foreseen)

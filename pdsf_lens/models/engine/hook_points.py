@@ -14,6 +14,7 @@ from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.passes import Callbacks, Pass, Rows
 from pdsf_lens.models.modules import without_hooks
+from pdsf_lens.models.sites import POST, taps_at
 from pdsf_lens.models.taps import Resid
 from pdsf_lens.models.tokenizing import Ids, pad, stop_tokens
 
@@ -45,6 +46,7 @@ class PassFollower:
             self._embedded = without_hooks(model.module.embed)(self.tokens).float()
         self._rows = Rows.of(np.arange(len(ids)), ENDLESS, model.device)
         self._callbacks: Callbacks = {}
+        self._ids: Tensor | None = None  # the latest tokens, which no hook point of a list can see
         self._step, self._right_padded, self._keys, self._busy = -1, False, 1, False
 
     def generate_inputs(self) -> dict[str, Any]:
@@ -58,19 +60,27 @@ class PassFollower:
         """Names and functions, as `fwd_hooks=` takes them."""
         hooks: list[Hook] = [(self.model.embed_hook, self._see_embeddings)]
         if self.tokens.shape[1] == 1:  # then only the keys tell a prompt pass from a later one
-            patterns = (f"blocks.{i}.attn.hook_pattern" for i in range(self._layers[0] + 1))
+            below = range(self._layers[0] + (self.model.site != "resid_pre"))
+            patterns = (f"blocks.{i}.attn.hook_pattern" for i in below)
             hooks.append((self._first_present(patterns), self._see_keys))
-        hooks += [(f"blocks.{i}.hook_resid_post", partial(self._edit, i)) for i in self._layers]
+        for layer in self._layers:
+            hooks += taps_at(self.model, layer, partial(self._edit, layer)).items()
         return [(name, self._guarded(function)) for name, function in hooks]
 
     @contextmanager
     def registered(self) -> Iterator[None]:
         """Attach the hooks by torch's own handles, which touch no hook of the user's."""
         with ExitStack() as stack:
-            points = self.model.module.hook_dict
+            model, points = self.model, self.model.module.hook_dict
+
+            def pdsf_hook(embed: Any, inputs: tuple[Tensor, ...]) -> None:
+                self._ids = self._ids if self._busy else inputs[0][:, -1:]
+
+            stack.enter_context(model.module.embed.register_forward_pre_hook(pdsf_hook))
             for name, function in self.as_list():
                 forward = partial(lambda f, point, inputs, output: f(output, hook=point), function)
-                first = name == self.model.embed_hook  # before any hook that changes embeddings
+                # Before any hook that changes embeddings, or reads an output that is not yet whole.
+                first = name == model.embed_hook or (name.endswith(POST) and model.site != POST)
                 stack.enter_context(points[name].register_forward_hook(forward, prepend=first))
             yield
 
@@ -93,7 +103,7 @@ class PassFollower:
             if name in self.model.module.hook_dict:
                 return name
         raise Refusal(
-            "With one-token prompts, hooks need attention at or below the edited layer to count "
+            "With one-token prompts, hooks need attention before the edited place to count "
             "steps. Use a longer prompt, or lens.generate."
         )
 
@@ -143,7 +153,7 @@ class PassFollower:
         if layer == self._layers[0]:
             self._count(resid)
         steps = range(self._step, self._step + 1)
-        at = Pass(self._rows, steps, self.mask[:, :-1] if self._step == 0 else None)
+        at = Pass(self._rows, steps, self._ids if self._step else self.tokens[:, -1:])
         edited = self._callbacks[layer](self._moved(resid, self._to_left), at)
         edited = self._moved(edited, self._to_right)
         if layer == self._layers[-1]:

@@ -37,13 +37,13 @@ class Rows:
 class Pass:
     """A pass whose last positions are `steps`; any positions before them are the prompt's.
 
-    `prompt_mask` tells those from padding. `clean` is what the model would predict at each of the
-    steps with no callback, where that is known.
+    `tokens` are those read at the steps, and `clean` what the model would predict there with no
+    callback, where these are known.
     """
 
     rows: Rows
     steps: range
-    prompt_mask: Bool[Tensor, "row earlier"] | None = None
+    tokens: Int[Tensor, "row step"] | None
     clean: Int[Tensor, "row step"] | None = None
 
 
@@ -76,21 +76,37 @@ def bind(callbacks: Callbacks, at: Pass, touched: Bool[Tensor, "row step"]) -> T
 
 
 class Recorder:
-    """Keeps `resid_post` at every step, after any other callback, as `[row, step, d_model]`."""
+    """Keeps the `states` at every step, and at some `earlier` positions just before the first."""
 
-    def __init__(self, model: Model, layers: Collection[int], rows: int, steps: int) -> None:
-        shape = rows, steps, model.d_model
-        self.states = {
-            layer: torch.zeros(shape, dtype=model.dtype, device=model.device) for layer in layers
-        }
+    def __init__(
+        self, model: Model, layers: Collection[int], rows: int, steps: int, earlier: int = 0
+    ) -> None:
+        zeros = partial(torch.zeros, dtype=model.dtype, device=model.device)
+        self.states = {layer: zeros(rows, steps, model.d_model) for layer in layers}
+        self.earlier = {layer: zeros(rows, earlier, model.d_model) for layer in layers}
+
+    def _record(self, layer: int, resid: Resid, at: Pass) -> Resid:
+        store, earlier, steps = self.states[layer], self.earlier[layer], at.steps
+        store[at.rows.index, steps.start : steps.stop] = resid[:, -len(steps) :].to(store)
+        if count := min(earlier.shape[1], resid.shape[1] - len(steps)):
+            earlier[at.rows.index, -count:] = resid[:, : -len(steps)][:, -count:].to(store)
+        return resid
+
+    def before(self, callbacks: Callbacks) -> Callbacks:
+        """The recording, followed by these callbacks."""
+        return _in_turn({layer: partial(self._record, layer) for layer in self.states}, callbacks)
 
     def after(self, callbacks: Callbacks) -> Callbacks:
         """These callbacks, followed by the recording."""
+        return _in_turn(callbacks, self.before({}))
 
-        def record(layer: int, resid: Resid, at: Pass) -> Resid:
-            resid = callbacks[layer](resid, at) if layer in callbacks else resid
-            store, steps = self.states[layer], at.steps
-            store[at.rows.index, steps.start : steps.stop] = resid[:, -len(steps) :].to(store)
-            return resid
 
-        return {**callbacks, **{layer: partial(record, layer) for layer in self.states}}
+def _in_turn(first: Callbacks, second: Callbacks) -> Callbacks:
+    def both(layer: int, resid: Resid, at: Pass) -> Resid:
+        return second[layer](first[layer](resid, at), at)
+
+    return {
+        **first,
+        **second,
+        **{layer: partial(both, layer) for layer in first if layer in second},
+    }

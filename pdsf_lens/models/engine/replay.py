@@ -5,19 +5,20 @@ the lowest callback it has the baseline's activations. So the baseline's tokens 
 at a time, through the upper blocks only, and rows leave once they have diverged.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pdsf_lens.models.capture import logit_rows
-from pdsf_lens.models.engine.batching import Indices, pass_tokens
-from pdsf_lens.models.engine.decode import Decoded, shrink
-from pdsf_lens.models.engine.passes import Callbacks, Chooser, Pass, Rows, bind
-from pdsf_lens.models.engine.streams import Batch
+from pdsf_lens.models.engine.baseline import Baseline
+from pdsf_lens.models.engine.batching import Indices, window_width
+from pdsf_lens.models.engine.decode import shrink
+from pdsf_lens.models.engine.passes import Callbacks, Pass, Rows, bind
 
 NEVER = np.iinfo(np.int64).max
 # Windows double, as most rows diverge early. They hold at least this share of a full pass, since
@@ -25,23 +26,21 @@ NEVER = np.iinfo(np.int64).max
 MIN_WINDOW_SHARE = 1 / 16
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """A clean generation: its tokens, and `resid_post` at each step for some layers and the top."""
-
-    batch: Batch
-    decoded: Decoded
-    states: dict[int, Float[Tensor, "prompt step d_model"]]
-    choose: Chooser
-    predicted: Tensor | None = None
+Reader = Callable[[Float[Tensor, "n d_vocab"], Indices, Indices], Float[Tensor, "n"]]
+"""Takes a number from logits, given each one's prompt in the batch and its step."""
 
 
 @dataclass(frozen=True)
 class Replayed:
-    """Each row's first changed step, or `NEVER`, and KL(clean‖edited) at the steps compared."""
+    """Each row's first changed step, or `NEVER`, and KL(clean‖edited) at the steps compared.
+
+    `values` are what a `Reader` took from the edited logits, and `clean` from the baseline's.
+    """
 
     first: Indices
     kl: NDArray[np.float32]
+    values: NDArray[np.float32]
+    clean: NDArray[np.float32]
 
 
 def _score(
@@ -50,6 +49,7 @@ def _score(
     at: Pass,
     touched: Bool[Tensor, "row step"],
     found: Replayed,
+    read: Reader | None,
     *,
     stop_early: bool,
 ) -> None:
@@ -63,12 +63,19 @@ def _score(
         (slot, column), waiting = np.split(waiting, [logit_rows(model)], axis=1)
         row, step = at.rows.ids[slot], steps[column]
         pairs, inverse = np.unique(np.stack([row % n, step]), axis=1, return_inverse=True)
-        clean = model.logits(baseline.states[model.n_layers - 1][*pairs]).log_softmax(dim=-1)
-        logits, shared = model.logits(final[slot, column]), torch.from_numpy(inverse.ravel())
+        clean, logits = (
+            model.logits(baseline.states[model.top][*pairs]),
+            model.logits(final[slot, column]),
+        )
+        edited, shared = moved[row, step] > 0, inverse.ravel()
+        if read is not None:
+            found.clean[row, step] = before = read(clean.clone(), *pairs).cpu().numpy()[shared]
+            after = read(logits.clone(), row % n, step).cpu().numpy()
+            found.values[row, step] = np.where(edited, after, before)
+        clean = clean.log_softmax(dim=-1)
         changed = baseline.choose(logits, row % n, step) != baseline.decoded.tokens[row % n, step]
         gaps = clean[shared].sub_(logits.log_softmax(dim=-1))
         kl = gaps.mul_(clean.exp_()[shared]).sum(dim=-1).clamp_min(0).cpu().numpy()
-        edited = moved[row, step] > 0
         found.kl[row, step] = np.where(edited, kl, 0)
         np.minimum.at(found.first, row, np.where(changed.cpu().numpy() & edited, step, NEVER))
         if stop_early:
@@ -76,29 +83,42 @@ def _score(
 
 
 def replay(
-    baseline: Baseline, copies: int, callbacks: Callbacks, *, reread: bool, stop_early: bool
+    baseline: Baseline,
+    copies: int,
+    callbacks: Callbacks,
+    *,
+    reread: int,
+    stop_early: bool,
+    predicted: Int[Tensor, "prompt step"] | None = None,
+    read: Reader | None = None,
 ) -> Replayed:
-    """Run `copies` of each prompt along the baseline's tokens, with callbacks."""
+    """Run `copies` of each prompt along the baseline's tokens, with callbacks.
+
+    They also see `reread` positions before the prompt's last, and are told what was `predicted`.
+    """
     batch, decoded = baseline.batch, baseline.decoded
     model, n, steps = batch.model, len(batch), decoded.tokens.shape[1]
     rows = Rows.of(np.arange(copies * n), np.tile(decoded.lengths, copies), model.device)
-    shared = model.shortcuts.share_passes
-    lowest = min(callbacks) if shared and not reread else -1
+    lowest = min(callbacks) if model.shortcuts.share_passes else -1
     stream = batch.fork(rows.index % n, steps, reread=reread, above=lowest)
-    fed = torch.cat([batch.tokens[:, -1:], decoded.tokens], dim=1)
     touched = torch.zeros(copies * n, steps, dtype=torch.bool, device=model.device)
-    found = Replayed(np.full(copies * n, NEVER), np.full((copies * n, steps), np.nan, np.float32))
-    step = 0
+    found = Replayed(
+        np.full(copies * n, NEVER), *np.full((3, copies * n, steps), np.nan, np.float32)
+    )
+    step, fed = 0, baseline.fed
     while step < rows.ends.max():
-        full = pass_tokens(model) / len(rows.ids)
+        full = window_width(model, len(rows.ids))
         width = min(full, max(step, full * MIN_WINDOW_SHARE)) if stop_early else full
-        stop = min(step + max(1, int(width) if shared else 1), int(rows.ends.max()))
+        stop = min(step + max(1, int(width)), int(rows.ends.max()))
         window = rows.index % n, slice(step, stop)
-        clean = None if baseline.predicted is None else baseline.predicted[window]
-        at = Pass(rows, range(step, stop), stream.prompt_mask, clean)
-        entry = (lowest, baseline.states[lowest][window]) if lowest >= 0 else None
+        clean = None if predicted is None else predicted[window]
+        at, entry = Pass(rows, range(step, stop), fed[window], clean), None
+        if lowest >= 0:
+            earlier = baseline.earlier[lowest]
+            earlier = earlier[window[0], earlier.shape[1] - (0 if step else reread) :]
+            entry = lowest, torch.cat([earlier, baseline.states[lowest][window]], dim=1)
         final = stream.advance(fed[window], bind(callbacks, at, touched), entry)
-        _score(baseline, final, at, touched, found, stop_early=stop_early)
+        _score(baseline, final, at, touched, found, read, stop_early=stop_early)
         step = stop
         diverged = stop_early & (found.first[rows.ids] < NEVER)
         rows = shrink(rows, np.where(diverged, 0, rows.ends), step, [stream])

@@ -1,18 +1,26 @@
 """Prompts that have been read once, and the streams of rows that continue them."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pdsf_lens.models.adapter import Model
-from pdsf_lens.models.engine.batching import Indices, in_batches, pass_tokens, plan
+from pdsf_lens.models.engine.batching import (
+    PADDING_SLACK,
+    Indices,
+    in_batches,
+    pass_tokens,
+    plan,
+    row_limit,
+)
 from pdsf_lens.models.engine.cache import Cache, KeyValues
 from pdsf_lens.models.taps import KnownResid, Resid, Taps
 from pdsf_lens.models.tokenizing import Ids, pad
@@ -32,11 +40,6 @@ class Stream:
     mask: Bool[Tensor, "row pos"]
     unread: Int[Tensor, "row pos"] | None = None
 
-    @property
-    def prompt_mask(self) -> Bool[Tensor, "row pos"] | None:
-        """The mask of the unread tokens, if there are any."""
-        return None if self.unread is None else self.mask
-
     def advance(
         self, tokens: Int[Tensor, "row new"], taps: Taps, entry: KnownResid | None = None
     ) -> Float[Tensor, "row new d_model"]:
@@ -55,7 +58,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Batch:
-    """Some of a call's `prompts` after one clean pass, with `resid_post` at their last position.
+    """Some of a call's `prompts` after one clean pass, with the states at their last position.
 
     `tick` moves the progress bar by a share of this batch.
     """
@@ -74,22 +77,25 @@ class Batch:
     @property
     def final(self) -> Float[Tensor, "prompt d_model"]:
         """The last block's output."""
-        return self.states[self.model.n_layers - 1]
+        return self.states[self.model.top]
 
     def fork(
-        self, prompts: Int[Tensor, "row"], steps: int, *, reread: bool, above: int = -1
+        self, prompts: Int[Tensor, "row"], steps: int, *, reread: int = 0, above: int = -1
     ) -> Stream:
         """A stream with a row per entry of `prompts`, about to read the prompt's last token.
 
-        The rest of the prompt comes from the cache, for the layers after `above`. With `reread`,
-        or on the plain path, it is read again.
+        The `reread` positions before that are read again, and on the plain path all are. The rest
+        of the prompt comes from the cache, for the layers after `above`.
         """
-        known = self.tokens.shape[1] - 1
-        mask = self.mask[prompts, :-1]
-        if reread or self.cache is None:
+        known, mask = self.tokens.shape[1] - 1, self.mask[prompts, :-1]
+        if self.cache is None:
             cache = self.model.new_cache(known + steps)
             return Stream(self.model, cache, mask, self.tokens[prompts, :-1])
-        return Stream(self.model, self.cache.fork(prompts, known, known + steps, above), mask)
+        kept = max(0, known - reread)
+        unread = self.tokens[prompts, kept:-1] if reread else None
+        return Stream(
+            self.model, self.cache.fork(prompts, kept, known + steps, above), mask, unread
+        )
 
 
 class BatchReader:
@@ -98,20 +104,16 @@ class BatchReader:
     def __init__(self, model: Model, ids: Sequence[Ids]) -> None:
         self.model, self.ids = model, ids
         shared = len(os.path.commonprefix([row[:-1] for row in ids]))
-        pays = len(ids) > 1 and shared >= MIN_OPENING and not self._past_switch(max(map(len, ids)))
+        pays = len(ids) > 1 and shared >= MIN_OPENING and not model.past_switch(max(map(len, ids)))
         self.shared = shared if pays and model.shortcuts.share_passes else 0
         self._opening = KeyValues(self.shared)
         if self.shared:
             self._feed(*pad(model, [ids[0][: self.shared]]), self._opening, {})
 
-    def _past_switch(self, length: int) -> bool:
-        """A prompt this long must be read in one pass, beside no shorter one."""
-        return self.model.rope_switch is not None and length > self.model.rope_switch
-
     def _feed(self, tokens: Tensor, mask: Tensor, cache: KeyValues, taps: Taps) -> None:
         """Read what is not yet cached, some columns at a time."""
         passes = -(-len(tokens) * (tokens.shape[1] - cache.length) // pass_tokens(self.model))
-        passes = 1 if self._past_switch(tokens.shape[1]) else passes
+        passes = 1 if self.model.past_switch(tokens.shape[1]) else passes
         for columns in tokens[:, cache.length :].chunk(passes, dim=1):
             end = cache.length + columns.shape[1]
             self.model.run(columns, mask[:, :end], cache, taps if end == mask.shape[1] else {})
@@ -122,8 +124,13 @@ class BatchReader:
         limit: Callable[[int], int],
         title: str,
         layers: Collection[int] = (),
+        kinds: Sequence[int] = (),
     ) -> Iterator[tuple[Indices, T]]:
-        """Run `work` on every batch. `limit` gives the most prompts for a batch of some length."""
+        """Run `work` on every batch.
+
+        `limit` gives the most prompts for a batch of some length. Prompts of different `kinds`
+        never share one.
+        """
         total, done = len(self.ids), 0
 
         def read(prompts: Indices) -> T:
@@ -132,7 +139,9 @@ class BatchReader:
 
             return work(self._read(prompts, layers, tick))
 
-        batches = plan([len(row) for row in self.ids], limit, self._past_switch)
+        lengths = [len(row) for row in self.ids]
+        apart = zip(map(self.model.past_switch, lengths), kinds or [0] * total, strict=True)
+        batches = plan(lengths, limit, list(apart))
         with progress(total, title, "prompt") as bar:
             for prompts, result in in_batches(batches, read):
                 done += len(prompts)
@@ -148,19 +157,52 @@ class BatchReader:
             states[layer] = resid[:, -1].to(model.device, copy=True)
             return resid
 
-        taps = {layer: partial(keep, layer) for layer in sorted({*layers, model.n_layers - 1})}
+        taps = {layer: partial(keep, layer) for layer in sorted({*layers, model.top})}
         cache = None
         if model.shortcuts.share_passes:
             cache = self._opening.shifted((~mask).sum(dim=1), tokens.shape[1])
             self._feed(tokens, mask, cache, taps)
         else:
             model.run(tokens, mask, model.new_cache(tokens.shape[1]), taps)
-        broken = torch.stack([~state.isfinite().all(dim=-1) for state in states.values()]).nonzero()
-        if len(broken):
-            layer, row = broken[0].tolist()
-            raise ValueError(
-                f"Prompt {prompts[row]} has non-finite activations by layer "
-                f"{list(states)[layer]}. Load the model in float32 or bfloat16, and check its "
-                "weights and any hooks on it."
-            )
+        check_finite(states, prompts)
         return Batch(model, prompts, tokens, mask, cache, states, tick)
+
+
+def each_batch(
+    model: Model,
+    ids: Sequence[Ids],
+    steps: int | Sequence[Ids],
+    work: Callable[[Batch], T],
+    title: str,
+    copies: int = 1,
+) -> Iterator[tuple[Indices, T]]:
+    """Run `work` on batches with room for `copies` of each prompt, and for its next `steps`.
+
+    Given continuations share a batch if they are of similar length, and the longest would fit.
+    """
+    kinds = []
+    for prompt, given in zip(ids, steps, strict=True) if isinstance(steps, Sequence) else ():
+        rounded = max(PADDING_SLACK, 2 ** (len(given) - 1).bit_length())
+        kinds.append(rounded if rounded <= model.room(len(prompt)) else len(given))
+    most = max(map(len, steps)) if isinstance(steps, Sequence) else steps
+    reader = BatchReader(model, ids)
+    return reader.each(work, lambda n: row_limit(model, n + most) // copies, title, kinds=kinds)
+
+
+def check_finite(states: Mapping[int, Float[Tensor, "row d_model"]], prompts: Indices) -> None:
+    """Stop at the first layer with a non-finite state. `prompts` has each row's prompt."""
+    broken = torch.stack([~state.isfinite().all(dim=-1) for state in states.values()]).nonzero()
+    if len(broken):
+        layer, row = broken[0].tolist()
+        raise ValueError(
+            f"Prompt {prompts[row]} has non-finite activations by layer "
+            f"{list(states)[layer]}. Load the model in float32 or bfloat16, and check its "
+            "weights and any hooks on it."
+        )
+
+
+def in_prompt_order(batches: Iterator[tuple[Indices, tuple[Tensor, ...]]]) -> list[Tensor]:
+    """Join the tensors that each batch gave, with their rows in the order of the call's prompts."""
+    indices, found = zip(*batches, strict=True)
+    order = np.argsort(np.concatenate(indices))
+    return [torch.cat(pieces)[order] for pieces in zip(*found, strict=True)]

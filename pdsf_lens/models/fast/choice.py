@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
 from pdsf_lens.models.fast import cuda_graphs, onednn
-from pdsf_lens.models.self_check import OwnPass
+from pdsf_lens.models.self_check import OwnPass, probe_tokens
+from pdsf_lens.models.sites import POST, check_writes
 
 
 class fast_paths:
@@ -51,7 +52,9 @@ def choose(model: Model) -> None:
     kernel = onednn.AVAILABLE and model.device.type == "cpu" and not model.autocast
     plain = Shortcuts(onednn=kernel and fast_paths.enabled)
     fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
-    if fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
+    if model.site != POST:  # only the plain path keeps the hook points inside a block
+        check_writes(unhooked := model.unhooked(), probe_tokens(unhooked))
+    elif fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
         if _passes(model, fast):
             graphs = fast.sdpa and model.device.type in cuda_graphs.RECORDERS
             model.shortcuts = replace(fast, record=cuda_graphs.recorded if graphs else None)

@@ -1,0 +1,108 @@
+"""Running many arms along one baseline, which `divergence`, `effects` and `score` all do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from pdsf_lens.decomposition.fit_and_split import Anchors
+from pdsf_lens.interventions.cohort import Cohort
+from pdsf_lens.interventions.comparison_frame import comparison_frame
+from pdsf_lens.interventions.conditions import Arm
+from pdsf_lens.interventions.edit_hook import EditHook
+from pdsf_lens.interventions.editing_call import EditingCall
+from pdsf_lens.interventions.sampling import chooser
+from pdsf_lens.models.capture import rank_tokens
+from pdsf_lens.models.engine.baseline import Baseline, clean_run
+from pdsf_lens.models.engine.batching import Indices, pass_tokens, row_limit
+from pdsf_lens.models.engine.passes import Recorder
+from pdsf_lens.models.engine.replay import Reader, Replayed, replay
+from pdsf_lens.models.engine.streams import Batch
+
+# Batches leave room for this many arms at once; further arms take turns.
+ARMS_AT_ONCE = 6
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ReplayedArms:
+    """Some arms on one batch. Row r is its prompt r mod n under arm r // n."""
+
+    arms: Sequence[Arm]
+    baseline: Baseline
+    anchors: Anchors
+    found: Replayed
+    pushes: np.ndarray
+    states: dict[int, Float[Tensor, "row step d_model"]]
+
+    def frame(self, first: Indices | None = None) -> pd.DataFrame:
+        """The comparison with the baseline, up to each row's `first` change."""
+        prompts, lengths = self.baseline.batch.prompts, self.baseline.decoded.lengths
+        first = self.found.first if first is None else first
+        return comparison_frame(self.arms, prompts, first, lengths, self.pushes)
+
+
+def _turns(
+    call: EditingCall, arms: Sequence[Arm], baseline: Baseline
+) -> Iterator[tuple[list[Arm], int]]:
+    """Arms that begin at the same layer and position share their passes, as far as memory goes."""
+    alike: dict[tuple[int, int], list[Arm]] = {}
+    batch, steps = baseline.batch, baseline.decoded.tokens.shape[1]
+    for arm in arms:
+        alike.setdefault((arm.layers[0], call.reach([arm], batch.prompts)), []).append(arm)
+    rows = row_limit(call.model, batch.tokens.shape[1] + steps) - len(batch)
+    for (_, reach), group in alike.items():
+        most = min(rows, 2 * pass_tokens(call.model) // (reach + 1)) if reach else rows
+        size = max(1, most // len(batch))
+        yield from ((group[i : i + size], reach) for i in range(0, len(group), size))
+
+
+def replay_arms(
+    call: EditingCall,
+    arms: Sequence[Arm],
+    keep: Callable[[ReplayedArms], T],
+    title: str,
+    *,
+    stop_early: bool = False,
+    reader: Callable[[Baseline], Reader] | None = None,
+    recorded: Sequence[int] = (),
+) -> list[T]:
+    """Replay every arm on every prompt, and return what `keep` makes of each turn."""
+    model, seeds = call.model, list(dict.fromkeys(arm.seed for arm in arms))
+
+    def along(served: Sequence[Arm], batch: Batch, anchors: Anchors) -> Iterator[T]:
+        choose = chooser(call.prompts.texts, batch.prompts, call.temperature, served[0].seed)
+        reach, predicted = call.reach(served, batch.prompts), None
+        baseline = clean_run(batch, call.bases, call.steps, reread=reach, choose=choose)
+        cohort, steps = (
+            Cohort(call, served, batch.prompts, anchors, baseline),
+            baseline.fed.shape[1],
+        )
+        if call.follow:
+            predicted = rank_tokens(model, baseline.states[model.top].flatten(0, 1))[0].view(
+                -1, steps
+            )
+        options = {
+            "stop_early": stop_early,
+            "predicted": predicted,
+            "read": reader and reader(baseline),
+        }
+        for some, reread in _turns(call, served, baseline):
+            hook = EditHook(cohort, some, steps)
+            recorder = Recorder(model, recorded, len(some) * len(batch), steps)
+            callbacks = recorder.after(hook.callbacks)
+            found = replay(baseline, len(some), callbacks, reread=reread, **options)  # type: ignore[arg-type]
+            yield keep(ReplayedArms(some, baseline, anchors, found, hook.pushes(), recorder.states))
+            batch.tick(len(some) / len(arms))
+
+    def work(batch: Batch, anchors: Anchors) -> list[T]:
+        # A sampled baseline depends on the seed, and a greedy one serves all seeds.
+        groups = [[a for a in arms if a.seed == s] for s in seeds] if call.temperature else [arms]
+        return [kept for served in groups for kept in along(served, batch, anchors)]
+
+    at_once = min(sum(arm.layers == arms[0].layers for arm in arms), ARMS_AT_ONCE)
+    return [kept for _, turns in call.each_batch(work, title, 1 + at_once) for kept in turns]
