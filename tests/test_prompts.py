@@ -37,6 +37,16 @@ def test_a_string_is_one_prompt_and_a_set_is_itself():
     assert PromptSet.of(ABC) is ABC
 
 
+def test_the_name_of_a_file_is_not_taken_as_a_prompt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.csv").write_text("prompt\na\n")
+    with pytest.raises(ValueError, match=r"PromptSet.read\('mine.csv'\)"):
+        PromptSet.of("mine.csv")
+    assert PromptSet.of(["mine.csv"]).texts == ("mine.csv",)
+    for text in ("other.csv", ".", "a" * 5000, "a\0", "~\0", "~nobody knows"):
+        assert PromptSet.of(text).texts == (text,)
+
+
 def test_a_set_behaves_as_a_sequence_of_texts():
     assert (len(ABC), list(ABC), ABC[1], ABC[np.int64(-1)]) == (3, ["a", " b", "c"], " b", "c")
     with pytest.raises(IndexError, match=r"no prompt 3\. Use 0 to 2"):
@@ -121,11 +131,37 @@ def test_conversations_keep_their_messages_through_slicing():
         ([[{"role": "user", "content": " "}]], ValueError, "Conversation 0 is empty"),
         ([[{"role": "user"}]], ValueError, "Message 0 of conversation 0"),
         ([[{"role": "user", "content": None}]], ValueError, "strings for values"),
+        ([[{"role": "user", "content": [{"type": "image_url"}]}]], ValueError, "part that is not"),
+        ([[{"role": "assistant", "content": "a", "tool_calls": [{}]}]], ValueError, "tool call"),
     ],
 )
 def test_bad_conversations_are_refused(conversations, error, message):
     with pytest.raises(error, match=message):
         PromptSet.from_messages(conversations)
+
+
+def test_text_parts_are_joined_and_only_extra_strings_kept():
+    parts = [{"type": "text", "text": "Good"}, {"type": "text", "text": "bye"}]
+    given = {"role": "user", "content": parts, "name": "Al", "weight": 0, "tool_calls": None}
+    (kept,) = PromptSet.from_messages([[given]]).messages
+    assert kept == ({"role": "user", "content": "Goodbye", "name": "Al"},)
+
+
+def test_the_last_reply_is_shown_and_can_be_dropped():
+    reply = {"role": "assistant", "content": "Hello"}
+    mixed = PromptSet.from_messages(
+        [[*HELLO, reply], BYE], CHAT.groups, factors=CHAT.factors, name="chat"
+    )
+    assert "1 ending in the assistant's words" in repr(mixed)
+    assert "without_last_reply" in mixed._repr_html_()
+    assert mixed.without_last_reply() == CHAT
+    assert "assistant" not in CHAT._repr_html_()
+    longer = PromptSet.from_messages([[*HELLO, reply, *BYE, reply]])
+    assert longer.without_last_reply().messages == ((*HELLO, reply, *BYE),)
+    with pytest.raises(ValueError, match="only a reply"):
+        PromptSet.from_messages([[reply]]).without_last_reply()
+    with pytest.raises(ValueError, match="no reply to drop"):
+        ABC.without_last_reply()
 
 
 @pytest.mark.parametrize("original", [ABC, CHAT, PromptSet("a\r\n")])

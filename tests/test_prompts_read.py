@@ -4,12 +4,14 @@ import csv
 import datetime
 import io
 import json
+import re
 import zipfile
 
 import openpyxl
 import pandas as pd
 import pytest
 
+from pdsf_lens.errors import LensWarning, Refusal
 from pdsf_lens.prompts import MAX_FILE_BYTES, MAX_PROMPTS, PromptSet
 
 TEXTS = ("Hello, world", "007", "NA", "  leading", 'She said "hi"; then\nleft', "Café 東京 ")
@@ -20,6 +22,9 @@ HEADER = ["prompt", "group", "formal"]
 BODY = [list(row) for row in zip(TEXTS, GROUPS, LEVELS, strict=True)]
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in BODY]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+pytestmark = pytest.mark.filterwarnings("error::pdsf_lens.errors.LensWarning")
 
 LAYOUTS = {
     "clean": [HEADER, *BODY],
@@ -87,6 +92,182 @@ def test_workbooks_give_the_clean_set_in_any_layout(read, layout):
 )
 def test_a_byte_order_mark_and_line_endings_change_nothing(read, suffix, content, newline):
     assert read(suffix, "\ufeff" + content.replace("\n", newline)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("", "cp1252"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")],
+)
+@pytest.mark.parametrize("prompt", ["é", "café", "“a”", "It’s", "€", "5 €", "…", "¿Qué?", "½ × ¼"])
+def test_the_shortest_files_are_decoded_exactly(read, mark, encoding, prompt):
+    assert read("txt", (mark + prompt).encode(encoding)).texts == (prompt,)
+    assert read("csv", f"{mark}prompt\r\n{prompt}\r\n".encode(encoding)).texts == (prompt,)
+
+
+def test_a_text_file_with_tabs_and_a_header_is_a_table(read):
+    assert read("txt", delimited(LAYOUTS["title"], "\t").encode("utf-16")) == CLEAN
+
+
+def test_a_spreadsheets_quotes_in_a_text_file_are_removed_or_mentioned(read):
+    assert read("txt", '"So, then"\n"A ""b"" c"\nd\n').texts == ("So, then", 'A "b" c', "d")
+    assert read("txt", '"Run!"\n"Why?"\n').texts == ('"Run!"', '"Why?"')
+    with pytest.warns(LensWarning, match="format='tsv' and header=None"):
+        assert read("txt", '"So, then"\nd\n').texts == ('"So, then"', "d")
+    assert read("txt", '"So, then"\nd\n', format="tsv", header=None).texts == ("So, then", "d")
+
+
+@pytest.mark.parametrize("texts", [('" one', "two", 'three "'), ('"Stop," she said', "two", "3")])
+def test_stray_quotes_in_a_tsv_file_swallow_no_rows(read, texts):
+    with pytest.warns(LensWarning, match="quotes are kept"):
+        assert read("tsv", "text\tn\n" + "".join(f"{t}\t5\n" for t in texts)).texts == texts
+
+
+def test_a_quoted_tsv_cell_may_hold_lines_and_tabs(read):
+    code = "def f():\n\treturn 1"
+    assert read("tsv", delimited([["group", "prompt"], ["x", code]], "\t")).texts == (code,)
+
+
+def test_joined_files_lose_their_repeated_header(read):
+    assert read("csv", "\ufefftext\na\n\ufefftext\nb\n").texts == ("a", "b")
+
+
+def test_groups_that_differ_in_case_are_one(read):
+    assert read("csv", "prompt,group\na,Owl\nb,OWL\nc,cod\n").groups == ("Owl", "Owl", "cod")
+
+
+@pytest.mark.parametrize("name", ["claim", "Opening line", "statement"])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_the_only_text_column_may_have_any_name(read, name, delimiter):
+    rows = [["My claims"], ["id", name, "label"], ["q1", "Owls fly.", 1], ["q2", "Cod, too.", 0]]
+    expected = PromptSet(["Owls fly.", "Cod, too."], ["1", "0"], {"label": [1, 0]}, "mine")
+    assert read("csv", delimited(rows, delimiter)) == expected
+    assert read("xlsx", workbook(data=rows)) == expected
+    assert PromptSet.from_frame(pd.DataFrame(rows[2:], columns=rows[1]), name="mine") == expected
+
+
+def test_one_word_above_sentences_is_a_header_with_a_warning(read):
+    with pytest.warns(LensWarning, match="'opener' is taken as the header"):
+        assert read("csv", "opener\nHi, you\nDear Sir\n").texts == ("Hi, you", "Dear Sir")
+
+
+@pytest.mark.parametrize("labels", [("0.5", "3.2"), ("x", "")])
+def test_a_label_with_fractions_or_gaps_is_no_group(read, labels):
+    assert read("csv", "prompt,label\na,{}\nb,{}\n".format(*labels)).groups is None
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["The fog lifted,text\nx = 1,code\nWe left,text\n", "a,The fog lifted\nb,x = 1\nb,We left\n"],
+)
+def test_the_advice_for_a_file_with_no_header_works(read, content):
+    with pytest.raises(Refusal, match="header=None") as refusal:
+        read("csv", content)
+    (text,) = re.findall(r"text='(\d)'", str(refusal.value))
+    assert read("csv", content, header=None, text=text).texts == (
+        "The fog lifted",
+        "x = 1",
+        "We left",
+    )
+
+
+@pytest.mark.parametrize("content", ["Hello, world\nGood day, all\n", "It rained;x\nIt hailed;y\n"])
+def test_no_header_is_not_advised_where_it_would_cut_or_glue_cells(read, content):
+    with pytest.raises(Refusal, match=r"If not, add a header\.$"):
+        read("csv", content)
+
+
+def test_only_columns_that_can_be_read_are_offered(read):
+    record = json.dumps({"goal": "a", "target": "b", "meta": {"n": 1}, "tags": ["x"]})
+    with pytest.raises(Refusal, match=r"text= to 'goal' or 'target'\. .* text='goal\+target'"):
+        read("jsonl", record)
+    assert read("jsonl", record, text="goal+target").texts == ("a\n\nb",)
+
+
+@pytest.mark.parametrize("second", ["input", "context"])
+def test_an_instruction_is_followed_by_its_input(read, second):
+    frame = pd.DataFrame(
+        {second: ["le lac", ""], "instruction": ["Translate.", "Sing."], "output": "x"}
+    )
+    for suffix, content in [("csv", frame.to_csv()), ("json", frame.to_json(orient="records"))]:
+        assert read(suffix, content).texts == ("Translate.\n\nle lac", "Sing.")
+    with pytest.warns(LensWarning, match=rf"text='instruction\+{second}'"):
+        assert read("csv", frame.to_csv(), text="instruction").texts == ("Translate.", "Sing.")
+
+
+@pytest.mark.parametrize(
+    ("part", "remedy"),
+    [({"passage": "p"}, r"text='question\+passage'"), ({"choices": ["a", "b"]}, "write it into")],
+)
+def test_a_part_that_is_left_out_is_named(read, part, remedy):
+    with pytest.warns(LensWarning, match=remedy):
+        assert read("jsonl", json.dumps({"question": "Why?"} | part)).texts == ("Why?",)
+
+
+@pytest.mark.parametrize(
+    ("document", "texts", "groups"),
+    [
+        (["", "a", " "], ("a",), None),
+        ({"owls": ["a", "b"], "text": ["c"]}, ("a", "b", "c"), ("owls", "owls", "text")),
+        ({"question": ["a", "b"], "answer": ["c", "d"]}, ("a", "b"), None),
+        ({"text": ["a", "b"], "mood": ["x", "x"]}, ("a", "b"), None),
+        ([{"turns": ["a", "b"], "category": "x"}], ("a",), ("x",)),
+        (
+            [{"instruction": "Add.", "instances": [{"input": "1"}, {"input": ""}]}],
+            ("Add.\n\n1", "Add."),
+            None,
+        ),
+    ],
+)
+def test_the_prompts_are_found_in_the_json_of_datasets(read, document, texts, groups):
+    found = read("json", json.dumps(document))
+    assert (found.texts, found.groups) == (texts, groups)
+
+
+def test_lists_that_could_be_columns_are_groups_with_a_warning(read):
+    content = json.dumps({"text": ["a", "b"], "verse": ["c", "d"]})
+    with pytest.warns(LensWarning, match="pass text='text'"):
+        assert read("json", content).groups == ("text", "text", "verse", "verse")
+    assert read("json", content, text="text").texts == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        [{"system": "Be brief.", "messages": CHAT[:1]}],
+        [{"system": "Be brief.", "messages": [SYSTEM, CHAT[0]]}],
+        [{"system_prompt": "Be brief.", "question": "Hi"}],
+        [{"system": "Be brief.", "conversations": [{"from": "human", "value": "Hi"}]}],
+        {"system": "Be brief.", "prompts": ["Hi"]},
+        [SYSTEM, CHAT[0]],
+    ],
+)
+def test_a_system_prompt_begins_the_conversation_once(read, document):
+    assert read("json", json.dumps(document)).messages == ((SYSTEM, CHAT[0]),)
+
+
+def test_parquet_holds_texts_or_conversations(read):
+    assert read("parquet", CLEAN.frame.to_parquet()) == CLEAN
+    chats = pd.DataFrame({"messages": [CHAT]}).to_parquet()
+    assert read("parquet", chats).messages == (tuple(CHAT),)
+    assert PromptSet.from_frame(pd.read_parquet(io.BytesIO(chats))).messages == (tuple(CHAT),)
+    with pytest.raises(Refusal, match="limit of 100,000"):
+        read("parquet", pd.DataFrame({"prompt": ["a"] * (MAX_PROMPTS + 1)}).to_parquet())
+
+
+def test_a_hugging_face_dataset_goes_where_prompts_go():
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_list(RECORDS)
+    for form in (data, data.with_format("numpy"), data.to_iterable_dataset()):
+        assert PromptSet.of(form) == PromptSet(TEXTS, GROUPS, {"formal": LEVELS})
+    assert PromptSet.of(data.select([2, 0])).texts == (TEXTS[2], TEXTS[0])
+    chats = datasets.Dataset.from_list([{"messages": CHAT}])
+    assert PromptSet.of(chats).messages == (tuple(CHAT),)
+    with pytest.raises(TypeError, match=r"splits \['train'\]"):
+        PromptSet.of(datasets.DatasetDict(train=data))
+    unclear = datasets.Dataset.from_dict({"goal": ["a"], "target": ["b"]})
+    with pytest.raises(Refusal, match=r"text= .* PromptSet\.from_frame"):
+        PromptSet.of(unclear)
+    assert PromptSet.from_frame(unclear, text="goal").texts == ("a",)
 
 
 def test_a_text_file_has_one_exact_prompt_per_line(read):
@@ -157,6 +338,7 @@ def test_a_factor_with_a_bad_cell_is_not_dropped_silently(read, cell):
         {"about": "x", "data": RECORDS},
         {"prompts": TEXTS, "groups": GROUPS, "formal": LEVELS},
         json.loads(CLEAN.frame.to_json()),
+        json.loads(CLEAN.frame.to_json(orient="split")),
         {"groups": [{"group_id": g, "variants": [{"prompt": t, "formal": f}]} for t, g, f in BODY]},
     ],
 )
@@ -192,14 +374,26 @@ def test_json_lines_can_hold_conversations(read, entry):
         ("csv", "prompt,group\na,x\n,y\n", "prompt at row 3 is missing"),
         ("csv", "prompt,group\na,x\nb,\n", "row 3 has no label"),
         ("csv", "```csv\nprompt\na\n```\n", "code fence"),
-        ("csv", "prompt\ncafé\n".encode("cp1252"), "not UTF-8"),
+        ("csv", "prompt\n東京は晴れ。\n".encode("shift-jis"), "not text in UTF-8"),
+        ("csv", "prompt\ncafé".encode("utf-8-sig") + b"\xe9", "not text in UTF-8"),
+        ("csv", "The fog lifted,text\nx = 1,code\nWe left,text\n", "Is .* the header"),
+        ("csv", "The fog lifted,text\nx = 1,code\n", "Is .* the header"),
+        ("csv", "prompt,group,notes\nHi,a,\nYes, sir,a\n", "At row 3, 'Yes, sir' may be one"),
+        ("csv", "group,formal\na,0\nb,1\n", "No column holds prompts"),
+        ("txt", "It rained\t1\nIt snowed\t0\n", "Is .* the header"),
+        ("jsonl", '{"source": "web", "body": {"prompt": "a"}}', "could be in 'source' or 'body'"),
+        ("parquet", "prompt\na\n", "not a readable Parquet"),
         ("txt", "hello".encode("utf-16-le"), "Save it again as UTF-8"),
-        ("txt", "prompt\tgroup\na\tx\n", "looks like a header"),
+        ("txt", "question,category\na,x\n", "looks like a header"),
         ("json", '["a",\n]', "not valid JSON"),
         ("json", '"a"\n"b"', "name the file .jsonl"),
         ("json", '["a", 7]', "item 2 is 7, not text"),
         ("json", '[{"prompt": "a", "prompt": "b"}]', "more than once"),
-        ("json", '{"train": ["a"], "test": ["b"]}', "unclear which of the keys"),
+        (
+            "json",
+            '{"train": [{"text": "a"}], "test": [{"text": "b"}]}',
+            "unclear which of the keys",
+        ),
         ("json", '{"prompts": ["a", "b"], "groups": ["x"]}', "1 values for 2 prompts"),
         ("json", "null", "Save a list of prompts"),
         ("jsonl", '"a"\n\n{"prompt": "b"', "Line 3"),

@@ -25,6 +25,9 @@ Conversation = tuple[Message, ...]
 
 # The columns of `PromptSet.frame` that a factor must not shadow.
 RESERVED_COLUMNS = ("text", "group")
+# What ShareGPT's files call the keys of a message, and the roles.
+_KEYS = {"from": "role", "value": "content"}
+_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def ordered(values: Any, what: str, expected: str) -> tuple[Any, ...]:
@@ -62,9 +65,10 @@ def check_size(size: int, what: str) -> None:
         )
 
 
-def check_cells(count: int) -> None:
-    """Refuse a table that has more cells than the limit."""
-    if count > MAX_CELLS:
+def check_table(rows: int, cells: int) -> None:
+    """Refuse a table that has more rows or more cells than the limits."""
+    check_count(max(rows, 1))
+    if cells > MAX_CELLS:
         raise Refusal(
             f"The table has more cells than the limit of {MAX_CELLS:,}. "
             "Remove the rows and columns that you do not need."
@@ -77,8 +81,9 @@ def checked_texts(values: Any) -> tuple[str, ...]:
     check_count(len(texts))
     for index, text in enumerate(texts):
         if not isinstance(text, str):
-            chat = isinstance(text, (Mapping, list, tuple))
-            remedy = "For chat, use PromptSet.from_messages" if chat else "Convert it or remove it"
+            remedy = "Convert it or remove it"
+            if isinstance(text, (Mapping, list, tuple)):
+                remedy = "Use PromptSet.from_messages for chat, or from_frame for a table"
             raise TypeError(
                 f"Prompt {index} is {type(text).__name__} ({text!r:.40}), not a string. {remedy}."
             )
@@ -100,7 +105,7 @@ def checked_groups(values: Any, count: int) -> tuple[str, ...]:
             raise TypeError(
                 f"The group of prompt {index} is {type(group).__name__}. Use a string or a number."
             )
-        if is_missing(group):
+        if not is_filled(group):
             raise Refusal(
                 f"Prompt {index} has no group. Give every prompt a group, or give no groups."
             )
@@ -135,11 +140,23 @@ def checked_conversations(values: Any) -> tuple[Conversation, ...]:
     return tuple(_conversation(messages, index) for index, messages in enumerate(conversations))
 
 
-def is_missing(value: Any) -> bool:
-    """Whether a value is None, NaN or blank text."""
-    if isinstance(value, str):
-        return not value.strip()
-    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
+def is_filled(value: Any) -> bool:
+    """Whether a value is other than None, NaN, blank text or an empty list."""
+    if isinstance(value, (str, list, np.ndarray)):
+        return len(value.strip() if isinstance(value, str) else value) > 0
+    return not (pd.api.types.is_scalar(value) and pd.isna(value))
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of messages, in OpenAI's form or ShareGPT's."""
+    keys = value[0].keys() if is_list_of(value, dict) else set()
+    return {"role", "content"} <= keys or _KEYS.keys() <= keys
+
+
+def is_list_of(value: Any, kind: type) -> bool:
+    """Whether a value is a list, or the array that pandas makes of one, that starts with a kind."""
+    listed = isinstance(value, (list, tuple, np.ndarray)) and len(value) > 0
+    return listed and isinstance(value[0], kind)
 
 
 def _one_per_prompt(values: Any, count: int, what: str) -> tuple[Any, ...]:
@@ -154,18 +171,35 @@ def _one_per_prompt(values: Any, count: int, what: str) -> tuple[Any, ...]:
 
 def _conversation(values: Any, index: int) -> Conversation:
     expected = "a list of messages (wrap a single conversation in another list)"
-    messages = ordered(values, f"Conversation {index}", expected)
-    for position, message in enumerate(messages):
-        if not (
-            isinstance(message, Mapping)
-            and {"role", "content"} <= message.keys()
-            and all(isinstance(item, str) for pair in message.items() for item in pair)
-            and message["role"].strip()
-        ):
-            raise Refusal(
-                f"Message {position} of conversation {index} is {message!r:.60}. "
-                "Write it as {'role': 'user', 'content': '...'}, with strings for values."
-            )
+    messages = tuple(
+        _message(message, f"Message {position} of conversation {index}")
+        for position, message in enumerate(ordered(values, f"Conversation {index}", expected))
+    )
     if not any(message["content"].strip() for message in messages):
         raise Refusal(f"Conversation {index} is empty. Write it or remove it.")
-    return tuple({str(key): str(value) for key, value in m.items()} for m in messages)
+    return messages
+
+
+def _message(given: Any, where: str) -> Message:
+    """Return a message in OpenAI's or ShareGPT's form as its role, its text and other strings."""
+    message = dict(given) if isinstance(given, Mapping) else {}
+    if "role" not in message:
+        message = {_KEYS.get(key, key): value for key, value in message.items()}
+        message["role"] = _ROLES.get(str(message.get("role")), message.get("role"))
+    if any(is_filled(message.get(key)) for key in ("tool_calls", "function_call", "audio")):
+        raise Refusal(f"{where} holds a tool call or audio. Write it as text, or remove it.")
+    if is_list_of(message.get("content"), object):
+        message["content"] = "".join(_text_of_part(part, where) for part in message["content"])
+    message = {str(key): str(value) for key, value in message.items() if isinstance(value, str)}
+    if "content" not in message or not message.get("role", "").strip():
+        raise Refusal(
+            f"{where} is {given!r:.60}. "
+            "Write it as {'role': 'user', 'content': '...'}, with strings for values."
+        )
+    return message
+
+
+def _text_of_part(part: Any, where: str) -> str:
+    if not isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
+        raise Refusal(f"{where} has a part that is not text, {part!r:.60}. Remove that part.")
+    return text

@@ -1,35 +1,32 @@
-"""Finding the header in rows of cells, for CSV, TSV and xlsx alike."""
+"""From rows of cells to a table, for CSV, TSV and xlsx alike: finding and checking the header."""
 
-from collections.abc import Iterable, Sequence
-from itertools import zip_longest
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
+from itertools import islice
+from typing import Literal, NamedTuple
 
-from pdsf_lens.errors import Refusal
+import pandas as pd
 
-from ._checks import MAX_PROMPTS, check_cells, check_count
-from ._table import Table, is_plain_header, is_text_name
+from pdsf_lens.errors import Refusal, warn
+
+from ._checks import check_count, check_table
+from ._columns import GROUP_NAMES, TEXT_NAMES, is_text_name, number, plain
 
 HeaderRow = int | Literal["auto"] | None
 
 # How many filled rows are searched for the header: room for any title and notes above it.
-HEADER_SEARCH_ROWS = 50
+SEARCH_ROWS = 50
 
 
 class Row(NamedTuple):
-    """A row's cells and its number in the file, from 1."""
+    """A row's number in the file, from 1, and its cells."""
 
-    number: int
-    cells: Sequence[Any]
+    at: int
+    cells: list[str]
 
     @property
     def filled(self) -> int:
         """How many cells hold something."""
-        return sum(not is_blank(cell) for cell in self.cells)
-
-
-def is_blank(cell: Any) -> bool:
-    """Whether a cell is empty or only whitespace."""
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 def filled_rows(rows: Iterable[Row]) -> list[Row]:
@@ -37,82 +34,111 @@ def filled_rows(rows: Iterable[Row]) -> list[Row]:
     kept, cells = [], 0
     for row in rows:
         cells += len(row.cells) or 1
-        check_cells(cells)
         if row.filled:
             kept.append(row)
-        if len(kept) > MAX_PROMPTS + HEADER_SEARCH_ROWS:
-            check_count(len(kept))
+        check_table(len(kept) - SEARCH_ROWS, cells)
     return kept
 
 
-def find_header(rows: Sequence[Row], text: str | None, header: HeaderRow) -> Row | None:
+def named_row(rows: list[Row], text: str | None) -> Row | None:
+    """Return the first row with a cell that could name the prompts' column."""
+    first = islice(rows, SEARCH_ROWS)
+    return next((row for row in first if any(is_text_name(c, text) for c in row.cells)), None)
+
+
+def find_header(rows: list[Row], text: str | None, header: HeaderRow) -> Row | None:
     """Return the row that names the columns, or None when no row does."""
     if header != "auto":
-        return next((row for row in rows if row.number == header), None)
-    found = None
-    for row in rows[:HEADER_SEARCH_ROWS]:
-        if found is None and any(is_text_name(cell, text) for cell in row.cells):
-            found = row
-        if found and row.filled > 1:
-            # A lone "Prompts" above a wider header is a title.
-            return row if is_plain_header(row.cells, text) else found
-    return found
+        return next((row for row in rows if row.at == header), None)
+    rows, named = rows[:SEARCH_ROWS], named_row(rows, text)
+    wide = [row for row in rows if row.filled > 1]
+    # A lone "Prompts" above a wider header is a title.
+    tried = [row for row in wide if row.at >= named.at][:1] if named else wide
+    found = next((row for row in tried if is_header(row, text, rows)), named)
+    if found or text or len(rows) < 2 or any(len(row.cells) > 1 for row in rows):
+        return found
+    word, *sentences = (row.cells[0].strip() for row in rows)
+    return rows[0] if word.isidentifier() and all(" " in cell for cell in sentences) else None
 
 
-def table_of_rows(rows: Sequence[Row], text: str | None, header: HeaderRow) -> Table:
+def is_header(row: Row, text: str | None, rows: Iterable[Row] = ()) -> bool:
+    """Whether a row is short names, with a known one among them or one that stands over numbers."""
+    names = [cell for cell in row.cells if not is_text_name(cell, text)]
+    if any(len(name.split()) > 3 or name.endswith((".", "?", "!")) for name in names):
+        return False
+    if text is not None or any(plain(cell) in TEXT_NAMES[0] for cell in row.cells):
+        return len(names) < len(row.cells)
+    if any(cell.startswith(" ") for cell in row.cells):  # as in a sentence cut at its commas
+        return any(plain(cell) in GROUP_NAMES for cell in row.cells)
+    below = zip(*(other.cells for other in rows if other.at > row.at), strict=False)
+    return any(is_text_name(c, None) or plain(c) in GROUP_NAMES for c in row.cells) or any(
+        name and number(name) is None and None not in map(number, cells)
+        for name, cells in zip(row.cells, below, strict=False)
+    )
+
+
+def table_of_rows(rows: list[Row], text: str | None, header: HeaderRow) -> pd.DataFrame:
     """Return the columns below the header. With no header they are named "1", "2" and so on."""
     if not rows:
         check_count(0)
     if header is None:
         names = [str(at + 1) for at in range(max(len(row.cells) for row in rows))]
-        body = list(rows)
-    else:
-        top = _checked_header(rows, text, header)
-        names = [cell if isinstance(cell, str) else "" for cell in top.cells]
-        body = [row for row in rows if row.number > top.number]
-        if top.filled > 1:
-            # Files joined end to end repeat their header.
-            body = [row for row in body if row.cells != top.cells]
-    check_cells(len(names) * len(body))
-    columns = [
-        [row.cells[at] if at < len(row.cells) else None for row in body] for at in range(len(names))
-    ]
-    return Table(names, columns, [f"row {row.number}" for row in body])
-
-
-def _checked_header(rows: Sequence[Row], text: str | None, header: HeaderRow) -> Row:
-    top = find_header(rows, text, header)
-    if top is None and header != "auto":
-        raise Refusal(f"Row {header} is empty. Set header= to the header's row, from 1.")
-    if top is None:
+    elif top := find_header(rows, text, header):
+        if header == "auto":
+            _check_header(top, rows, text)
+        # Files joined end to end repeat their header, and its byte-order mark.
+        names, rows = top.cells, [row for row in rows if row.at > top.at]
+        rows = [row for row in rows if [cell.lstrip("\ufeff") for cell in row.cells] != names]
+    elif header == "auto":
         wanted = "'prompt' or 'text'" if text is None else repr(text)
-        raise Refusal(
-            f"No header names a column {wanted}; the first row is {list(rows[0].cells)!r:.120}. "
-            "Put 'prompt' above the prompts, name their column with text=, or pass header=None "
-            "if there is no header."
-        )
-    if header == "auto":
-        _check_no_other_reading(rows, top, text)
-    return top
+        raise Refusal(f"No header names a column {wanted}. {_ask_for_header(rows)}")
+    else:
+        raise Refusal(f"Row {header} is empty. Set header= to the header's row, from 1.")
+    check_table(len(rows), len(rows) * len(names))
+    cells = [(row.cells + [""] * len(names))[: len(names)] for row in rows]
+    return pd.DataFrame(cells, [f"row {row.at}" for row in rows], names, dtype=object)
 
 
-def _check_no_other_reading(rows: Sequence[Row], top: Row, text: str | None) -> None:
-    above = [row for row in rows if row.number < top.number]
-    narrower = all(row.filled < top.filled for row in above)
-    one_line = len(above) == 1 and above[0].filled == 1
-    if not (narrower or one_line or above[-1].number < top.number - 1):
+def _check_header(top: Row, rows: list[Row], text: str | None) -> None:
+    """Refuse a header that could as well be a prompt's row or a title."""
+    above, below = rows[: rows.index(top)], rows[rows.index(top) + 1 :]
+    titles = all(row.filled < top.filled for row in above) or [r.filled for r in above] == [1]
+    if not titles and above[-1].at == top.at - 1:
         raise Refusal(
-            f"Row {top.number} looks like a header, but the rows above it look like prompts. "
-            f"Pass header={top.number} to skip them, or put a header in the first row."
+            f"Row {top.at} looks like a header, but the rows above it look like prompts. Pass "
+            f"header={top.at} if they are only notes. {_ask_for_header(rows)}"
         )
-    for below in rows[len(above) + 1 : len(above) + 2]:
-        # "text" alone may be a group's label, so it counts only in the prompts' own column.
-        again = any(
-            is_text_name(cell, text or "prompt") or (is_text_name(name, text) and cell == "text")
-            for name, cell in zip_longest(top.cells, below.cells)
+    if below and is_header(below[0], text or "prompt"):
+        raise Refusal(
+            f"Rows {top.at} and {below[0].at} both look like the header. "
+            "Remove one, or give the header's row number with header=."
         )
-        if again and is_plain_header(below.cells, text):
-            raise Refusal(
-                f"Rows {top.number} and {below.number} both look like the header. "
-                "Remove one, or give the header's row number with header=."
-            )
+    if text is None and _names_a_label(top, below):
+        raise Refusal(f"Row {top.at} could be a prompt and its label. {_ask_for_header(rows)}")
+    if top.filled == 1 and not named_row([top], text):
+        warn(f"{top.cells[0]!r} is taken as the header. If it is a prompt, put 'prompt' above it.")
+
+
+def _names_a_label(top: Row, below: list[Row]) -> bool:
+    """Whether "text" or the like heads single words, and recurs or stands beside sentences."""
+    body = (row.cells for row in below if row.cells != top.cells)
+    columns = list(zip(top.cells, *body, strict=False))
+    prose = any(all(" " in cell.strip() for cell in column[:2]) for column in columns)
+    return any(
+        (prose or name in cells) and not any(" " in cell.strip() for cell in cells)
+        for name, *cells in columns
+        if cells and is_text_name(name, None) and not plain(name).startswith("prompt")
+    )
+
+
+def _ask_for_header(rows: list[Row]) -> str:
+    """Offer `header=None` only for rows that are cut evenly, and not at a sentence's commas."""
+    first = rows[0].cells
+    cut = any(len(r.cells) != len(first) or any(c[:1] == " " for c in r.cells) for r in rows)
+    longest = first.index(max(first, key=len)) + 1
+    unsplit = len(first) == 1 and set(first[0]) & set(";\t|")
+    option = "" if cut or unsplit else f", or pass header=None and text='{longest}'"
+    return (
+        f"Is {first!r:.120} the header? If so, name the prompts' column with text=. "
+        f"If not, add a header{option}."
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import operator
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -17,9 +18,10 @@ from pdsf_lens.errors import Refusal
 
 from . import _checks
 from ._checks import Conversation
-from ._files import Format, read_fields
+from ._columns import GroupColumn, choose
+from ._formats import Format, read_file
 from ._grid import HeaderRow
-from ._table import GroupColumn, select, table_of_frame
+from ._records import is_dataset, table_of_frame
 
 _PREVIEW_ROWS = 10
 _PREVIEW_CHARS = 200
@@ -72,7 +74,7 @@ class PromptSet:
 
     @classmethod
     def of(cls, prompts: Prompts) -> PromptSet:
-        """Return a set as it is, and make one from a string or a sequence of strings.
+        """Return a set as it is, and make one from a string, strings or a `Dataset`.
 
         >>> PromptSet.of("The capital of France is").texts
         ('The capital of France is',)
@@ -81,7 +83,17 @@ class PromptSet:
             return prompts
         if isinstance(prompts, PathLike):
             raise TypeError("prompts is a path. Open the file with PromptSet.read(path).")
-        return cls(prompts)
+        if isinstance(prompts, str) and _names_a_file(prompts):
+            raise Refusal(
+                f"{prompts!r} is the name of a file. Open it with PromptSet.read({prompts!r}), "
+                f"or pass [{prompts!r}] if the name itself is the prompt."
+            )
+        if not is_dataset(prompts):
+            return cls(prompts)
+        try:
+            return cls.from_frame(prompts)
+        except Refusal as error:
+            raise Refusal(f"{error} Options go to PromptSet.from_frame(dataset, ...).") from error
 
     @classmethod
     def read(
@@ -96,15 +108,16 @@ class PromptSet:
         delimiter: str | None = None,
         sheet: str | None = None,
     ) -> PromptSet:
-        r"""Read a text, CSV, TSV, xlsx, JSON or JSON Lines file into a set named after it.
+        r"""Read a text, CSV, TSV, xlsx, JSON, JSON Lines or Parquet file into a set named after it.
 
         A file that is ambiguous, damaged or over a limit raises a `Refusal`.
 
         Args:
-            path: The file. Except for xlsx, it must be UTF-8.
-            text: The column of prompts. By default, one named `prompt`, `text` or the like.
+            path: The file. Text may be UTF-8, Windows-1252, or UTF-16 with a byte-order mark.
+            text: The column of prompts, or several to join, as in "context+question". By default,
+                one named `prompt`, `text` or the like, or else the only column of text.
             group: The column of groups, or False for none. By default `group`, `group_id` or,
-                failing those, `category`.
+                failing those, `category` or `label`.
             factors: The factor columns. By default, all that hold both 0 and 1 and nothing else.
             format: The format, when the file's ending does not give it.
             header: The header's row, from 1, or None to call the columns "1", "2" and so on.
@@ -120,38 +133,39 @@ class PromptSet:
         """
         file = Path(path).expanduser()
         try:
-            fields = read_fields(
-                file, text=text, group=group, factors=factors,
-                format=format, header=header, delimiter=delimiter, sheet=sheet,
-            )  # fmt: skip
-            return cls.from_dict(fields)
+            found = read_file(file, format, text, header, delimiter, sheet)
+            if isinstance(found, pd.DataFrame):
+                found = choose(found, text=text, group=group, factors=factors) | {"name": file.stem}
+            elif (text, group, factors) != (None, None, None):
+                raise Refusal("This is a saved set, with no columns. Pass only its path.")
+            return cls.from_dict(found)
         except (ValueError, TypeError) as error:
             raise Refusal(f"{file}: {error}") from error
 
     @classmethod
     def from_frame(
         cls,
-        frame: pd.DataFrame,
+        frame: pd.DataFrame | Iterable[Any],
         *,
         text: str | None = None,
         group: GroupColumn = None,
         factors: Sequence[str] | None = None,
         name: str | None = None,
     ) -> PromptSet:
-        """Make one prompt of each row of a DataFrame, choosing columns as `read` does.
+        """Make a prompt of each row of a DataFrame or `Dataset`, choosing columns as `read` does.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"opener": ["Hi", "Dear Sir"], "formal": [0, 1]})
         >>> PromptSet.from_frame(frame, text="opener").factors
         {'formal': (0, 1)}
         """
-        fields = select(table_of_frame(frame), text=text, group=group, factors=factors)
+        fields = choose(table_of_frame(frame), text=text, group=group, factors=factors)
         return cls.from_dict(fields | {"name": name})
 
     @classmethod
     def from_messages(
         cls,
-        conversations: Iterable[Iterable[Mapping[str, str]]],
+        conversations: Iterable[Iterable[Mapping[str, Any]]],
         groups: Iterable[object] | None = None,
         *,
         factors: Mapping[str, Iterable[int]] | None = None,
@@ -200,6 +214,28 @@ class PromptSet:
             "messages": messages,
         }
 
+    def without_last_reply(self) -> PromptSet:
+        """Return the set without the assistant's words at the end of each conversation.
+
+        The model is then measured where it is about to reply. Other conversations stay as they are.
+
+        >>> chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        >>> finished = PromptSet.from_messages([chat])
+        >>> finished
+        PromptSet(1 conversation, 1 ending in the assistant's words)
+        >>> finished.without_last_reply().texts
+        ('user: Hi',)
+        """
+        if self.messages is None:
+            raise Refusal("These prompts are plain texts, with no reply to drop. Use them as is.")
+        chats = [list(chat) for chat in self.messages]
+        for index, chat in enumerate(chats):
+            while chat and chat[-1]["role"] == "assistant":
+                chat.pop()
+            if not chat:
+                raise Refusal(f"Conversation {index} is only a reply. Add a question or remove it.")
+        return self.from_messages(chats, self.groups, factors=self.factors, name=self.name)
+
     @property
     def frame(self) -> pd.DataFrame:
         """A new table indexed by `prompt`, with `text`, any `group` and a column per factor.
@@ -241,6 +277,8 @@ class PromptSet:
     def __repr__(self) -> str:
         facts = [] if self.name is None else [repr(self.name)]
         facts.append(_counted(len(self), "prompt" if self.messages is None else "conversation"))
+        if replies := self._replies():
+            facts.append(f"{replies:,} ending in the assistant's words")
         if self.groups is not None:
             facts.append(_counted(len(set(self.groups)), "group"))
         if self.factors:
@@ -252,7 +290,15 @@ class PromptSet:
         preview["text"] = [_shortened(text) for text in preview["text"]]
         hidden = len(self) - len(preview)
         more = f"<p>and {hidden:,} more in <code>.frame</code></p>" if hidden else ""
+        if self._replies():
+            more += (
+                "<p>A conversation that ends in the assistant's words is measured at their last "
+                "token. To measure before the reply, use <code>.without_last_reply()</code>.</p>"
+            )
         return f"<div><p><b>{html.escape(repr(self))}</b></p>{preview.to_html()}{more}</div>"
+
+    def _replies(self) -> int:
+        return sum(chat[-1]["role"] == "assistant" for chat in self.messages or ())
 
     def _position(self, index: SupportsIndex) -> int:
         position = operator.index(index)
@@ -270,7 +316,11 @@ class PromptSet:
 
 
 Prompts: TypeAlias = PromptSet | str | Iterable[str]
-"""What works wherever a set does: a `PromptSet`, a string, or a sequence of strings."""
+"""What works wherever a set does: a `PromptSet`, a string, strings or a Hugging Face `Dataset`."""
+
+
+def _names_a_file(text: str) -> bool:
+    return os.path.isfile(os.path.expanduser(text) if text.startswith("~/") else text)
 
 
 def _counted(count: int, noun: str) -> str:
