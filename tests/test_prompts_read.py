@@ -122,6 +122,20 @@ def test_stray_quotes_in_a_tsv_file_swallow_no_rows(read, texts):
         assert read("tsv", "text\tn\n" + "".join(f"{t}\t5\n" for t in texts)).texts == texts
 
 
+def test_a_quote_that_may_swallow_uneven_rows_is_mentioned(read):
+    with pytest.warns(LensWarning, match="start of a cell"):
+        assert read("tsv", 'text\tn\tnote\n" a\t1\nb "\t2\tx\n').texts == (" a\t1\nb ",)
+
+
+def test_one_line_with_a_tab_does_not_make_a_text_file_a_table(read):
+    assert read("txt", "a\nb\ntext\tc\nd\n").texts == ("a", "b", "text\tc", "d")
+
+
+def test_a_column_that_names_systems_is_no_system_prompt(read):
+    with pytest.warns(LensWarning, match="do not include 'system'"):
+        assert read("csv", "prompt,system\na,gpt-4\nb,llama\n").texts == ("a", "b")
+
+
 def test_a_quoted_tsv_cell_may_hold_lines_and_tabs(read):
     code = "def f():\n\treturn 1"
     assert read("tsv", delimited([["group", "prompt"], ["x", code]], "\t")).texts == (code,)
@@ -133,6 +147,7 @@ def test_joined_files_lose_their_repeated_header(read):
 
 def test_groups_that_differ_in_case_are_one(read):
     assert read("csv", "prompt,group\na,Owl\nb,OWL\nc,cod\n").groups == ("Owl", "Owl", "cod")
+    assert read("csv", "prompt,group\na,é\nb,e\u0301\n").groups == ("é", "é")
 
 
 @pytest.mark.parametrize("name", ["claim", "Opening line", "statement"])
@@ -207,6 +222,7 @@ def test_a_part_that_is_left_out_is_named(read, part, remedy):
     ("document", "texts", "groups"),
     [
         (["", "a", " "], ("a",), None),
+        ([{"instruction": "a", "instances": []}], ("a",), None),
         ({"owls": ["a", "b"], "text": ["c"]}, ("a", "b", "c"), ("owls", "owls", "text")),
         ({"question": ["a", "b"], "answer": ["c", "d"]}, ("a", "b"), None),
         ({"text": ["a", "b"], "mood": ["x", "x"]}, ("a", "b"), None),
@@ -379,6 +395,9 @@ def test_json_lines_can_hold_conversations(read, entry):
         ("csv", "The fog lifted,text\nx = 1,code\nWe left,text\n", "Is .* the header"),
         ("csv", "The fog lifted,text\nx = 1,code\n", "Is .* the header"),
         ("csv", "prompt,group,notes\nHi,a,\nYes, sir,a\n", "At row 3, 'Yes, sir' may be one"),
+        ("csv", "claim,group\nHi,a\nYes, sir\n", "At row 3, 'Yes, sir' may be one"),
+        ("csv", "Prompts\ntext\na\n", "Rows 1 and 2 both look like the header"),
+        ("txt", "".encode("utf-16"), "no prompts"),
         ("csv", "group,formal\na,0\nb,1\n", "No column holds prompts"),
         ("txt", "It rained\t1\nIt snowed\t0\n", "Is .* the header"),
         ("jsonl", '{"source": "web", "body": {"prompt": "a"}}', "could be in 'source' or 'body'"),

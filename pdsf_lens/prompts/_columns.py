@@ -4,7 +4,9 @@ A table is a DataFrame whose index says how a message refers to each row, such a
 """
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import pandas as pd
@@ -30,7 +32,7 @@ PART_NAMES = (
 )
 # Row numbers and ids, which are neither prompts nor factors.
 ID_NAME = re.compile(r"|prompt|idx|index(_level_\d+)?|(.*_)?id|unnamed_\d+")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
 
 
 class Unreadable(str):
@@ -163,17 +165,22 @@ def _with_other_parts(
     prompts: list[Any], parts: list[pd.Series], others: list[pd.Series]
 ) -> list[Any]:
     """Put each system prompt first, and warn of any other part that the prompts lack."""
+    left_out, chat = [], not isinstance(prompts[0], str)
     for column in _called(others, PART_NAMES):
         pairs = [pair for pair in zip(column, prompts, strict=True) if is_filled(pair[0])]
         if _is_binary(column) or all(str(cell) in prompt for cell, prompt in pairs):
             continue
-        if _name(column) in SYSTEM_NAMES:
+        # Beside plain prompts, a `system` such as "gpt-4" names a system.
+        names = not chat and all(re.fullmatch(r"[!-~]+", str(cell)) for cell, _ in pairs)
+        if _name(column) in SYSTEM_NAMES and not names:
             prompts = list(map(_with_system, _checked(column), prompts))
-            continue
-        joins = all(isinstance(cell, str) and isinstance(prompt, str) for cell, prompt in pairs)
-        both = "+".join(part.name for part in (*parts, column))
-        remedy = f"pass text={both!r}" if joins else "write it into them"
-        warn(f"Column {column.name!r} is left out of the prompts. If it belongs there, {remedy}.")
+        else:
+            left_out.append(column)
+    if left_out:
+        joins = not chat and all(isinstance(c, str) for c in filter(is_filled, chain(*left_out)))
+        joined = "+".join(column.name for column in parts + left_out)
+        remedy = f"pass text={joined!r}" if joins else "write it into them"
+        warn(f"The prompts do not include {_listed(left_out)}. If it belongs there, {remedy}.")
     return prompts
 
 
@@ -195,7 +202,9 @@ def _group_column(columns: list[pd.Series], group: GroupColumn) -> pd.Series | N
         if all(_is_label(cell) and not (number(cell) or 0) % 1 for cell in column)
     ]
     if len(found) > 1:
-        raise Refusal(f"The groups could be in {_listed(found)}. Choose a column with group=.")
+        alike = len({column.name for column in found}) < len(found)
+        remedy = "Rename all but one" if alike else "Choose a column with group="
+        raise Refusal(f"The groups could be in {_listed(found)}. {remedy}.")
     return found[0] if found else None
 
 
@@ -208,6 +217,7 @@ def _groups(column: pd.Series) -> list[str]:
         "Give every prompt one group, or pass group=False.",
     )
     labels = [re.sub(r"^(-?\d+)\.0$", r"\1", str(cell).strip()) for cell in cells]
+    labels = [unicodedata.normalize("NFC", label) for label in labels]
     spellings = {label.casefold(): label for label in reversed(labels)}
     return [spellings[label.casefold()] for label in labels]
 

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise
 
 import pandas as pd
 
@@ -64,7 +64,9 @@ def has_tabbed_columns(content: str) -> bool:
     """Whether text is a table, as spreadsheets save one under the ending `.txt`."""
     rows = list(islice((row for row in _split(content, "\t") if row.filled), SEARCH_ROWS))
     top = find_header(rows, None, "auto")
-    return (top is not None and top.filled > 1) or (len(rows) > 1 and _is_rectangle(rows))
+    if top and top.filled > 1:
+        return 2 * sum(len(row.cells) > 1 for row in rows) >= len(rows)
+    return len(rows) > 1 and _is_rectangle(rows)
 
 
 def _split(content: str, delimiter: str | None) -> Iterator[Row]:
@@ -95,10 +97,13 @@ def _rows_with_stray_quotes(content: str) -> list[Row]:
     """Return the lines of a TSV file if each is a whole row and its quotes enclose no cells."""
     cells = re.finditer(r'(?<![^\t\n])"[^\t\n]*', content)
     stray = next((cell[0] for cell in cells if not re.fullmatch(_QUOTED, cell[0])), None)
-    if stray is None or not _is_rectangle(row for row in _split(content, "\t") if row.filled):
-        return []
-    warn(f"The quote that opens {stray!r:.40} does not enclose it, so all quotes are kept as text.")
-    return filled_rows(_split(content, "\t"))
+    below_title = dropwhile(lambda row: row.filled < 2, _split(content, "\t"))
+    if stray and _is_rectangle(row for row in below_title if row.filled):
+        warn(f"The quote that opens {stray!r:.40} does not close it, so all quotes are kept.")
+        return filled_rows(_split(content, "\t"))
+    if opening := re.search(r'(?<![^\t\n])"[^"\t\n]++\t[^"\n]*+\n', content):
+        warn(f"{opening[0]!r:.40} is read as the start of a cell. If it is a row, quote its text.")
+    return []
 
 
 def _is_rectangle(rows: Iterable[Row]) -> bool:
@@ -137,8 +142,8 @@ def _check_widths(rows: list[Row], top: Row | None, delimiter: str) -> None:
 
 def _check_spaces(table: pd.DataFrame, content: str, text: str | None, delimiter: str) -> None:
     """Refuse a space after a delimiter if it may pad a prompt, or be part of one that was cut."""
-    columns = [column for _, column in table.items()]
-    for before, column in pairwise(columns):
+    unnamed = not any(is_text_name(name, text) for name in table.columns)
+    for (name, before), (_, column) in pairwise(table.items()):
         spaced = column[[cell.startswith(" ") and bool(cell.strip()) for cell in column]]
         most = 2 * len(spaced) > len(column)
         if most and column.name.startswith(" ") and is_text_name(column.name, text):
@@ -146,7 +151,7 @@ def _check_spaces(table: pd.DataFrame, content: str, text: str | None, delimiter
                 f"A space follows {delimiter!r} in the header and most rows, so it may or may not "
                 f"start each prompt. Remove it, or pass delimiter={delimiter!r} to keep it."
             )
-        if most or column.name.startswith(" ") or not is_text_name(before.name, text):
+        if most or column.name.startswith(" ") or not (unnamed or is_text_name(name, text)):
             continue
         labels = set(column)
         for place, cell in spaced.items():

@@ -3,6 +3,7 @@
 The libraries for single formats are imported where they are used, so that nobody else waits.
 """
 
+import codecs
 import io
 import json
 import zipfile
@@ -90,10 +91,12 @@ def _content(path: Path) -> str:
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     check_size(len(data), "The file")  # a pipe has no size until it is read
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ""
     decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
     content, mark = decoded.unicode_markup or "", decoded.detector.sniffed_encoding
     exact = decoded.original_encoding in ([mark] if mark else _ENCODINGS)
-    if content and (not exact or decoded.contains_replacement_characters or "\0" in content):
+    if not exact or decoded.contains_replacement_characters or "\0" in content:
         raise Refusal(
             "The file is not text in UTF-8, Windows-1252 or UTF-16 with a byte-order mark. "
             "Save it again as UTF-8 (in Excel, 'CSV UTF-8')."

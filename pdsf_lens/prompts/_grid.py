@@ -108,7 +108,8 @@ def _check_header(top: Row, rows: list[Row], text: str | None) -> None:
             f"Row {top.at} looks like a header, but the rows above it look like prompts. Pass "
             f"header={top.at} if they are only notes. {_ask_for_header(rows)}"
         )
-    if below and is_header(below[0], text or "prompt"):
+    # "text" alone may be a group's label, so it counts only when it is all that a row holds.
+    if below and (is_header(below[0], text or "prompt") or below[0].cells == ["text"]):
         raise Refusal(
             f"Rows {top.at} and {below[0].at} both look like the header. "
             "Remove one, or give the header's row number with header=."

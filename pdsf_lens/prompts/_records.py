@@ -12,12 +12,12 @@ from ._checks import check_count, check_table, is_conversation, is_list_of
 from ._columns import GROUP_NAMES, ID_NAME, PART_NAMES, is_text_name, plain
 
 # Keys under which a record lists its members, who inherit its other fields.
-_MEMBER_KEYS = ("variants", "prompts", "texts", "instances")
+_MEMBER_KEYS = ("variants", "prompts", "texts")
 # Keys that show an object's lists to be columns, since nobody would call a group so.
-_COLUMN_KEYS = (
+_COLUMN_KEYS = {
     *(*_MEMBER_KEYS, *GROUP_NAMES, *PART_NAMES, "labels", "categories", "topic", "source"),
     *("answer", "answers", "completion", "output", "response", "target", "title", "notes"),
-)
+} - {"instruction"}
 
 
 def table_of_records(items: Iterable[tuple[int, Any]], unit: str, text: str | None) -> pd.DataFrame:
@@ -57,7 +57,7 @@ def items_of_document(document: Any, text: str | None) -> list[Any]:
     if not isinstance(document, dict):
         raise Refusal(f"The JSON is just {document!r:.40}. Save a list of prompts.")
     if is_list_of(document.get("columns"), str) and is_list_of(document.get("data"), list):
-        return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+        return pd.DataFrame(document["data"], None, document["columns"], object).to_dict("records")
     if text is None and _lists_are_groups(document):
         return [{"group": name, "prompts": prompts} for name, prompts in document.items()]
     # A system prompt or an instruction beside the list belongs to every prompt in it.
@@ -68,7 +68,7 @@ def items_of_document(document: Any, text: str | None) -> list[Any]:
 def _lists_are_groups(document: dict[str, Any]) -> bool:
     """Whether an object maps each group to its prompts. Otherwise its lists may be columns."""
     lists = list(document.values())
-    if len(lists) < 2 or not all(is_list_of(value, str) for value in lists):
+    if len(lists) < 2 or not all(value == [] or is_list_of(value, str) for value in lists):
         return False
     if any(key in _COLUMN_KEYS or ID_NAME.fullmatch(key) for key in map(plain, document)):
         return False
@@ -118,7 +118,9 @@ def _transposed(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
 def _members(place: str, item: Any, text: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     record = _record(item, text)
     for key, value in record.items():
-        if isinstance(value, list) and plain(key) in _MEMBER_KEYS and not is_conversation(value):
+        listed = isinstance(value, list) and plain(key) in _MEMBER_KEYS
+        listed |= key == "instances" and is_list_of(value, dict)
+        if listed and not is_conversation(value):
             shared = {name: cell for name, cell in record.items() if name != key}
             for at, member in enumerate(value, start=1):
                 if not isinstance(member, str) or member.strip():
