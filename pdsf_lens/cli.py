@@ -38,9 +38,20 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = {"factual": prompts.factual, "narrative": prompts.narrative, "diverse": prompts.diverse}
 READER = ("text", "group", "factors", "format", "header", "delimiter", "sheet")
 SETTINGS = ("method", "layer", "seed", "seeds", "tokens", "behaviour_prompts", "depth_layers")
+CHAT = ("chat", "system")
 LOADING = ("dtype", "device", "device_map", "offload_folder", "quantization_config", "adapter")
 ACCESS = ("token", "local_files_only", "trust_remote_code")
-FIXED_BY_PAPER = ("prompts", "behaviour", "method", "layer", "tokens", "behaviour_prompts", *READER)
+FIXED_BY_PAPER = (
+    "prompts",
+    "behaviour",
+    "method",
+    "layer",
+    "tokens",
+    "behaviour_prompts",
+    *READER,
+    *CHAT,
+    "drop_last_reply",
+)
 INTERRUPTED = 130
 
 
@@ -80,6 +91,7 @@ _header = _typed(
     "a row number from 1, or none",
 )
 _skip = _typed(_names, lambda names: {*names} <= {*EXPERIMENTS}, f"among {', '.join(EXPERIMENTS)}")
+_options = _typed(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 _name_or_json = _typed(
     lambda text: json.loads(text) if text.startswith("{") else text, bool, "a name or a JSON object"
 )
@@ -99,10 +111,14 @@ def _add_prompt_options(parser: argparse.ArgumentParser, default: str) -> None:
     add("--group", metavar="COLUMN", help="the column of groups")
     add("--no-group", dest="group", action="store_false", help="read no groups")
     add("--factors", type=_names, metavar="A,B", help="the columns of 0/1 factors")
-    add("--format", help="text, csv, tsv, xlsx, json or jsonl, if the file's ending does not say")
+    add("--format", help="text, csv, tsv, xlsx, json, jsonl or parquet (default: by its ending)")
     add("--header", type=_header, metavar="ROW", help="the header's row from 1, or none")
     add("--delimiter", type=lambda text: text.replace(r"\t", "\t"), help="of a CSV or TSV file")
     add("--sheet", help="the sheet of a workbook")
+    add("--chat", type=_options, metavar="JSON", help="options for the chat template")
+    add("--no-chat", dest="chat", action="store_false", help="do not apply the chat template")
+    add("--system", metavar="TEXT", help="a system prompt for prompts that have none")
+    add("--drop-last-reply", action="store_true", help="measure before a conversation's last reply")
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -197,14 +213,16 @@ def _read(name: str, options: dict[str, Any]) -> PromptSet:
 
 def _tasks(args: argparse.Namespace) -> list[Task]:
     skipped = set(getattr(args, "skip", ()))
-    settings = ReportOptions(**_given(args, SETTINGS), skip=tuple(sorted(skipped)))
+    settings = ReportOptions(**_given(args, SETTINGS + CHAT), skip=tuple(sorted(skipped)))
     if "replicate" in args:
         if clash := list(_given(args, FIXED_BY_PAPER)):
             raise Refusal(f"--replicate uses the paper's settings. Leave out {_flag(clash[0])}.")
         tasks, edited = replication.paper_tasks(args.replicate, settings), [replication.EDITED_SET]
     else:
         files = dict.fromkeys(getattr(args, "prompts", args.default_prompts))
-        tasks = [Task(_read(name, _given(args, READER)), settings) for name in files]
+        sets = [_read(name, _given(args, READER)) for name in files]
+        drop = "drop_last_reply" in args
+        tasks = [Task(s.without_last_reply() if drop and s.messages else s, settings) for s in sets]
         edited = getattr(args, "behaviour", [task.name for task in tasks])
     names = [task.name for task in tasks]
     if repeated := [name for name in names if names.count(name) > 1]:

@@ -55,7 +55,7 @@ from pdsf_lens.measures.trace import Trace, trace
 from pdsf_lens.measures.variance import Variance
 from pdsf_lens.measures.writers import Writers, writers
 from pdsf_lens.models.engine.hook_points import Hook
-from pdsf_lens.models.tokenizing import pad
+from pdsf_lens.models.tokenizing import Chat, pad
 from pdsf_lens.plots import markup
 from pdsf_lens.positions import Positions
 from pdsf_lens.prompts import Prompts, PromptSet
@@ -90,7 +90,8 @@ def fit(
     layers: Layers = "all",
     positions: Positions = "last",
     site: Site | None = None,
-    chat: bool | Literal["auto"] = "auto",
+    chat: Chat = "auto",
+    system: str | None = None,
     prepend_bos: bool | None = None,
 ) -> Lens:
     """Cache `resid_post` at each prompt's last token, and fit D, S and F at every layer.
@@ -108,7 +109,9 @@ def fit(
             anchored on its own prediction. `"all"`, and a slice with no start, leave out the first
             position and a template's opening. Of more than 10,000 rows, a sample is kept.
         site: where in each block to read, and later to edit; by default `resid_post`.
-        chat: whether to apply the model's chat template; `"auto"` does if there is one.
+        chat: whether to apply the model's chat template; `"auto"` does if there is one. A dict
+            applies it with those options, such as `{"enable_thinking": False}`.
+        system: a system prompt for each plain text, and each conversation that has none.
         prepend_bos: by default as the model's configuration says, and off under a chat template.
             Later calls tokenize as the fit did.
 
@@ -122,7 +125,7 @@ def fit(
         raise TypeError("fit takes a model and prompts, or Residuals.")
     data = prompts if isinstance(prompts, Residuals) else PromptSet.of(prompts)
     where = layers, positions, site
-    return Lens(new_fit(model, data, method, anchor, ranks, *where, chat, prepend_bos))
+    return Lens(new_fit(model, data, method, anchor, ranks, *where, chat, prepend_bos, system))
 
 
 class Lens:
@@ -739,4 +742,6 @@ class Lens:
 
     def _repr_html_(self) -> str:
         reading = "The rank of each cut at each layer. P has rank 1, and F is the rest."
+        if common := [f"{t!r} {share:.0%}" for t, share in self._fit.commonest_anchors().items()]:
+            reading += f" The commonest anchors are {', '.join(common)}."
         return markup.table(repr(self), self.ranks.T.rename_axis("bin"), reading)

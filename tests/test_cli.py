@@ -153,7 +153,7 @@ def test_a_readers_advice_names_a_flag_that_works(folder, refusal, calls):
         ("absent.csv", None, "There is no file absent.csv"),
         ("empty.txt", b"", "empty.txt"),
         ("broken.json", b'["one", ', "broken.json"),
-        ("latin.txt", "caf\xe9".encode("latin-1"), "UTF-8"),
+        ("wide.txt", "hello".encode("utf-16-le"), "UTF-8"),
         ("mine.dat", b"one\n", "set --format to"),
     ],
 )

@@ -13,18 +13,18 @@ LONG = "word " * 400
 D = pdsf.Rotate("D")
 BAD_CALLS = {
     "Unknown bin 'X'. Choose from P, D": lambda lens: lens.effects("Hi", pdsf.Rotate("X")),
-    "its donor has 1, .* donors of the same length": lambda lens: lens.effects(
+    "its donor has 2, .* donors of the same length": lambda lens: lens.effects(
         "a b c", pdsf.WholePrompt(pdsf.Patch("D", "a"))
     ),
-    "counted from the end, from -2 to -1": lambda lens: lens.effects(
-        "a b c", pdsf.AtPositions(pdsf.Patch("D", "a b"), -3)
+    "counted from the end, from -3 to -1": lambda lens: lens.effects(
+        "a b c", pdsf.AtPositions(pdsf.Patch("D", "a b"), -4)
     ),
     "one donor for all prompts, or one for each of 3": lambda lens: lens.effects(
         ["a", "b", "c"], pdsf.Patch("D", ["a", "b"])
     ),
     "Donor 0 has": lambda lens: lens.effects("a", pdsf.Patch("D", LONG)),
-    "Position 3 is out of range for prompt 1.*Use 0 to 2": lambda lens: lens.effects(
-        ["a b c d", "a b c"], pdsf.AtPositions(D, 3)
+    "Position 4 is out of range for prompt 1.*Use 0 to 3": lambda lens: lens.effects(
+        ["a b c d", "a b c"], pdsf.AtPositions(D, 4)
     ),
     "holds no position": lambda lens: lens.on("a b", positions=slice(5, 9)),
     "2 lists of positions for 1 prompts": lambda lens: lens.effects(

@@ -119,12 +119,10 @@ def test_in_generation_a_patch_follows_the_donors_own_run(either):
 
 def test_a_patch_ends_with_its_donors_run(lens, monkeypatch):
     steps = {"max_new_tokens": 5}
-    made = lens.generate(TEXTS[0], {}, **steps).tokens["baseline"][0]
+    made = lens.generate(TEXTS[2], {}, **steps).tokens["baseline"][0]
     monkeypatch.setattr(lens.model.original_model.generation_config, "eos_token_id", made[1])
-    pushes = lens.generate(TEXTS[1], {"x": pdsf.Patch("D", TEXTS[0])}, layer=0, **steps).pushes[
-        "x"
-    ][0]
-    assert [push > 0 for push in pushes] == [True, True, False, False, False]
+    run = lens.generate(TEXTS[1], {"x": pdsf.Patch("D", TEXTS[2])}, layer=0, **steps)
+    assert [push > 0 for push in run.pushes["x"][0]] == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize(
@@ -218,7 +216,7 @@ def test_scaling_about_the_mean_is_mean_ablation(lens):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_scores_equal_transformers_and_under_freeze_a_loop(family, prompts):
     lens, plain = pdsf.fit(tiny.bridge(family), prompts), tiny.transformers_model(family)
-    continuations = [" and", " house by the sea" * 9, " of a kind"]
+    continuations = [" and", " house by the sea" * 2, " of a kind"]
     scores = lens.score(TEXTS, continuations, pdsf.Freeze("F"), layer=1)
     for row, new in zip(scores.frame.itertuples(), scores.continuations, strict=True):
         ids = ids_of(lens, TEXTS[row.prompt])[0].tolist()

@@ -10,7 +10,9 @@ import numpy as np
 
 from pdsf_lens import prompts as bundled
 from pdsf_lens.arguments import SEED, Layer, check_seed, whole_number
+from pdsf_lens.errors import warn
 from pdsf_lens.lens import Lens, fit
+from pdsf_lens.models.tokenizing import Chat
 from pdsf_lens.prompts import PromptSet
 
 PAPER_RANKS = {"D": 12, "S": 16}
@@ -28,6 +30,7 @@ class ReportOptions:
         tokens: how many tokens to generate.
         behaviour_prompts: at most this many prompts have whole outputs generated.
         depth_layers: at most this many layers enter the depth map and the geometry's verdicts.
+        chat, system: as in `fit`.
         skip: the experiments to leave out, and with them their trials.
         replicate: whether to tokenize, fix ranks and choose prompts as the paper does.
     """
@@ -39,6 +42,8 @@ class ReportOptions:
     tokens: int = 32
     behaviour_prompts: int = 48
     depth_layers: int = 8
+    chat: Chat = "auto"
+    system: str | None = None
     skip: tuple[str, ...] = ()
     replicate: bool = False
 
@@ -66,26 +71,38 @@ def evenly(total: int, most: int) -> list[int]:
     return np.linspace(0, total - 1, min(total, most)).round().astype(int).tolist()
 
 
+def _without_repeats(prompts: PromptSet) -> PromptSet:
+    """A repeat would count as more evidence, and could fall on both sides of a fold."""
+    repeated = prompts.frame["text"].duplicated()
+    if repeated.any():
+        warn(f"{repeated.sum()} of {len(prompts)} prompts repeat an earlier one, and are left out.")
+    return prompts[~repeated]
+
+
 class Lenses:
     """One model's lenses for one task. `shared` keeps what an experiment and a trial both use."""
 
     def __init__(self, model: Any, task: Task, *, untrained: bool = False) -> None:
         self.model, self.settings, self.untrained = model, task.settings, untrained
-        given, self.seed = task.prompts, task.settings.seed
+        given, self.seed = _without_repeats(task.prompts), task.settings.seed
         stories = not given.messages and set(given) <= set(bundled.narrative())
-        asks = stories and model.tokenizer.chat_template and not self.settings.replicate
+        self.chat = self.settings.chat
+        templated = model.tokenizer.chat_template and self.chat is not False
+        asks = stories and templated and not self.settings.replicate
         self.request = REQUEST if asks else ""
         texts = {"texts": [self.request + text for text in given]}
         self.prompts = PromptSet.from_dict(given.to_dict() | texts) if asks else given
         self.lens = self.fit(self.prompts)
+        self.chat = self.lens.provenance["chat_options"] or self.chat  # with any date pinned
         self.block = self.lens.block(self.settings.layer)
         self.seeds = range(self.seed, self.seed + self.settings.seeds)
         self.shared: dict[Any, Any] = {}
 
     def fit(self, prompts: PromptSet) -> Lens:
         """A lens on these prompts, under the task's settings."""
-        bos = False if self.settings.replicate else None
-        return fit(self.model, prompts, method=self.settings.method, prepend_bos=bos)
+        settings, bos = self.settings, False if self.settings.replicate else None
+        options: Any = {"method": settings.method, "chat": self.chat, "system": settings.system}
+        return fit(self.model, prompts, prepend_bos=bos, **options)
 
     @cached_property
     def ranked(self) -> Lens:

@@ -4,7 +4,7 @@ import gc
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -28,6 +28,7 @@ from pdsf_lens.storage import write_atomically
 Say = Callable[[str], None]
 """Shows the user what is being done."""
 LABELLED = {"generation", "temporal"}
+DAMAGED = FileNotFoundError, Refusal, json.JSONDecodeError, UnicodeDecodeError
 
 
 class Shelf:
@@ -110,8 +111,17 @@ def _begun(folder: Path) -> Findings | None:
     try:
         Lens.load(folder / "lens.pdsf")
         return Findings.load(folder)
-    except (FileNotFoundError, Refusal, json.JSONDecodeError, UnicodeDecodeError):
+    except DAMAGED:
         return None
+
+
+def _as_begun(task: Task, folder: Path | None) -> Task:
+    """The task with the template's options that its folder began with, which hold the date."""
+    if folder is not None:
+        with suppress(*DAMAGED):
+            if options := Findings.load(folder).info.provenance["chat_options"]:
+                return replace(task, settings=replace(task.settings, chat=options))
+    return task
 
 
 def run_task(
@@ -133,7 +143,7 @@ def run_task(
     def lenses() -> Lenses:
         model = shelf.model()
         say(f"Measuring {name} on {task.name}")
-        return Lenses(model, task)
+        return Lenses(model, _as_begun(task, folder))
 
     def note(held: dict[str, Any], place: str, key: str, found: Any) -> None:
         held[key] = found

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from pdsf_lens.decomposition.methods import METHODS, Method
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import rank_tokens
-from pdsf_lens.models.tokenizing import token_ids
+from pdsf_lens.models.tokenizing import decode_text, token_ids
 
 RANKED = ("predicted", "runner-up", "least likely")
 ANCHORS = (*RANKED, "random", "none")
+SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,26 @@ class Anchor:
     directions: dict[str, Float[Tensor, "prompt d_model"]]
     own: bool = False
     """Whether the directions are the user's, and were not looked up in a model."""
+    spellings: dict[int, str] = field(default_factory=dict)
+    """The text of the commonest tokens, so that they can be shown without the model."""
 
     @classmethod
     def of(cls, model: Model, tokens: Int[Tensor, "prompt"]) -> Anchor:
         """Look the tokens up. Processed weights no longer hold the raw rows."""
         methods = [m for m in map(Method.named, METHODS) if not (m.raw_rows and model.processed)]
-        return cls(tokens, {m.name: model.head.directions(tokens, raw=m.raw_rows) for m in methods})
+        directions = {m.name: model.head.directions(tokens, raw=m.raw_rows) for m in methods}
+        spellings = {token: decode_text(model, [token]) for token in _commonest(tokens)}
+        return cls(tokens, directions, spellings=spellings)
+
+    def commonest(self) -> dict[str, float]:
+        """The most frequent tokens, each with its share of the rows."""
+        shares = {} if self.tokens is None else _commonest(self.tokens)
+        return {self.spellings.get(token, f"#{token}"): share for token, share in shares.items()}
+
+
+def _commonest(tokens: Int[Tensor, "prompt"]) -> dict[int, float]:
+    counts = Counter(tokens.tolist()).most_common(SHOWN)
+    return {token: count / len(tokens) for token, count in counts}
 
 
 def anchor_name(anchor: Any) -> str:

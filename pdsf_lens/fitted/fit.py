@@ -188,6 +188,11 @@ class Fit:
         count = len(fitted.prompts or fitted.owners)
         return {"fitted_on": _set_name(fitted), "fitted_prompts": count, **rows, **self.extent}
 
+    def commonest_anchors(self) -> dict[str, float]:
+        """The most frequent anchor tokens, each with its share of the rows."""
+        anchor = None if self.bare else self.residuals.anchors.get(self.anchor)
+        return anchor.commonest() if anchor else {}
+
     def provenance(self, run: Mapping[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
         """Where a result comes from: the model as it was `run`, and the call's settings."""
         fitted, source = (self.origin or self).residuals, {**self.residuals.source, **(run or {})}
@@ -204,6 +209,7 @@ class Fit:
             "n_layers": self.residuals.n_layers,
             "method": self.method.name,
             "anchor": self.anchor,
+            "commonest_anchors": self.commonest_anchors(),
             "ranks": dict(self.ranks),
             **self.fitted_on(),
             **({"own_bins": list(self.own_bins)} if self.own_bins else {}),

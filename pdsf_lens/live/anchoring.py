@@ -20,8 +20,7 @@ from pdsf_lens.models.tokenizing import Encoding, token_ids
 
 def encoding_of(fit: Fit, model: Model) -> Encoding:
     """How the fit's prompts became tokens."""
-    source = fit.residuals.source
-    return Encoding.choose(model, source.get("chat", False), source.get("prepend_bos"))
+    return Encoding.noted_in(model, fit.residuals.source)
 
 
 def tolerance(fit: Fit, model: Model) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from pdsf_lens.decomposition.fit_and_split import States
 from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.decomposition.sums import Sums
 from pdsf_lens.decomposition.vectors import unit
-from pdsf_lens.errors import Refusal
+from pdsf_lens.errors import Refusal, warn
 from pdsf_lens.fitted.anchors import Anchor, anchor_name, check_rows, given_tokens, standard_tokens
 from pdsf_lens.fitted.fit import Fit, check_variety, checked_ranks
 from pdsf_lens.fitted.residuals import PROBES, Residuals
@@ -23,11 +23,12 @@ from pdsf_lens.models.capture import capture
 from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.handle import running, wrap
 from pdsf_lens.models.sites import POST
-from pdsf_lens.models.tokenizing import Encoding
+from pdsf_lens.models.tokenizing import Chat, Encoding
 from pdsf_lens.positions import checked_positions
 from pdsf_lens.prompts import PromptSet
 
-Chat = bool | Literal["auto"]
+# A fit warns if more than this share of its rows predict one token.
+MOST = 0.5
 
 
 def with_tokens(residuals: Residuals, anchor: Any, model: Callable[[], Model]) -> Residuals:
@@ -70,13 +71,15 @@ def new_fit(
     site: str | None,
     chat: Chat,
     prepend_bos: bool | None,
+    system: str | None,
 ) -> FittedModel:
     """Fit residuals, which are first captured if the data are prompts."""
     choices, name, fixed = Method.named(method), anchor_name(anchor), checked_ranks(ranks)
     if isinstance(data, Residuals):
         if checked_positions(positions) != [-1] or site not in (None, data.site):
             raise Refusal("Residuals are already captured. Leave out positions and site.")
-        given = data if module is None else _for_model(data, wrap(module), chat, prepend_bos)
+        told = chat, prepend_bos, system
+        given = data if module is None else _for_model(data, wrap(module), *told)
         if module is None and name == "given" and not isinstance(anchor, str):
             raise Refusal("Looking tokens up needs the model: use fit(model, residuals).")
         given = with_tokens(given.at(layers), anchor, lambda: wrap(module))
@@ -86,13 +89,29 @@ def new_fit(
     if checked_positions(positions) == [-1]:
         check_variety(len(set(data.texts)), len(data))
     watch = partial(_add_up, sums, model, method, anchor, len(data))
-    encoding = Encoding.choose(model, chat, prepend_bos)
+    encoding = Encoding.choose(model, chat, prepend_bos, system)
     residuals = with_tokens(
         captured(model, data, blocks, encoding, positions, watch), anchor, lambda: model
     )
-    return FittedModel.of(
-        Fit.of(residuals, method, name, fixed, sums if sums.count else None), model
-    )
+    fit = Fit.of(residuals, method, name, fixed, sums if sums.count else None)
+    if name == "predicted":
+        _note_one_prediction(fit, encoding)
+    return FittedModel.of(fit, model)
+
+
+def _note_one_prediction(fit: Fit, encoding: Encoding) -> None:
+    token, share = next(iter(fit.commonest_anchors().items()))
+    if share > MOST:
+        remedy = 'End each prompt where its answer begins, as with "Answer:"'
+        if encoding.chat:
+            remedy = (
+                "If that token is the template's, give it options, such as "
+                'chat={"enable_thinking": False}, or begin the assistant\'s reply yourself'
+            )
+        warn(
+            f"{share:.0%} of the prompts predict {token!r}, so P is nearly one direction and says "
+            f"little about any one prompt. {remedy}."
+        )
 
 
 def _add_up(
@@ -113,14 +132,19 @@ def _add_up(
 
 
 def _for_model(
-    residuals: Residuals, model: Model, chat: Chat, prepend_bos: bool | None
+    residuals: Residuals, model: Model, chat: Chat, prepend_bos: bool | None, system: str | None
 ) -> Residuals:
     """Residuals with what they did not know taken from the model and from `fit`'s options."""
     source = dict(residuals.source)
     # Unless told otherwise, texts were run as `run_with_cache` runs them: with no template.
-    template = source.get("chat", False) if chat == "auto" else chat
-    asked = Encoding.choose(model, template, prepend_bos)
-    stated = {"chat": chat != "auto", "prepend_bos": prepend_bos is not None}
+    template = source.get("chat", system is not None) if chat == "auto" else chat
+    asked = Encoding.choose(model, template, prepend_bos, system)
+    stated = {
+        "chat": chat != "auto" or system is not None,
+        "prepend_bos": prepend_bos is not None,
+        "chat_options": isinstance(chat, Mapping),
+        "system": system is not None,
+    }
     for name, value in vars(asked).items():
         if stated[name] and source.setdefault(name, value) != value:
             raise Refusal(

@@ -14,7 +14,9 @@ from pdsf_lens.fitted.residuals import PROBES, Residuals
 from pdsf_lens.live.anchoring import encoding_of, tolerance
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture, rank_tokens
+from pdsf_lens.models.chat import Template
 from pdsf_lens.models.tokenizing import Encoding, Ids
+from pdsf_lens.prompts import PromptSet
 
 CARRY_OVER = "To use these bases on it on purpose, call lens.on(prompts, model=model)"
 # What stands before the site's name in the `source` of states that did not prove to be from there.
@@ -45,10 +47,21 @@ def recognised(fit: Fit, model: Model) -> Fit:
     return replace(fit, residuals=replace(fit.residuals, source=noted, copy=False))
 
 
+def _as_before_0_3(encoding: Encoding, model: Model, prompts: PromptSet) -> list[Ids]:
+    """The tokens behind older files, whose prompts got a template and BOS whatever they held."""
+    chats = prompts.messages or [[{"role": "user", "content": text}] for text in prompts]
+    texts = list(map(Template(model, {}).apply, chats) if encoding.chat else prompts)
+    bos = (model.tokenizer.bos_token_id,) * encoding.prepend_bos
+    rows = Encoding(chat=False, prepend_bos=False).encode(model, PromptSet(texts))
+    return [row if encoding.chat and row[:1] == bos else bos + row for row in rows]
+
+
 def _probes(residuals: Residuals, model: Model, encoding: Encoding) -> list[Ids]:
     """The tokens that lead up to each of the first few states."""
     assert residuals.prompts is not None
-    ids = encoding.encode(model, residuals.prompts[residuals.owners[:PROBES]])
+    prompts, source = residuals.prompts[residuals.owners[:PROBES]], residuals.source
+    old = "model" in source and "chat_options" not in source
+    ids = (_as_before_0_3 if old else Encoding.encode)(encoding, model, prompts)
     if residuals.rows is None:
         return ids
     return [row[: at + 1] for row, at in zip(ids, residuals.rows["position"], strict=False)]
@@ -93,7 +106,10 @@ def _site(fit: Fit, model: Model) -> dict[str, object]:
     """Whether the user's states are from the model's site, and any encoding that shows so."""
     residuals, predicted = fit.residuals, fit.residuals.held_anchors().get("predicted")
     if residuals.prompts is not None:
-        for encoding in Encoding.possible(model, residuals.prompts):
+        stated = {
+            k: residuals.source[k] for k in ("chat_options", "system") if k in residuals.source
+        }
+        for encoding in (replace(e, **stated) for e in Encoding.possible(model, residuals.prompts)):
             if all(
                 residuals.source.get(key, value) == value for key, value in vars(encoding).items()
             ):

@@ -40,6 +40,9 @@ def tapped(
         for key in taps:
             hook = partial(pdsf_tap, key)
             stack.enter_context(modules[key].register_forward_hook(hook, prepend=key in first))
+            if hasattr(modules[key], "has_hooks"):  # a bridge skips some points that have none
+                vars(modules[key])["has_hooks"] = lambda *_, **__: True
+                stack.callback(vars(modules[key]).pop, "has_hooks", None)
         yield
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, Literal
@@ -16,9 +16,11 @@ from torch import Tensor
 
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
+from pdsf_lens.models.chat import STAND_IN, Template, pinned
 from pdsf_lens.prompts import PromptSet
 
 Ids = tuple[int, ...]
+Chat = bool | Literal["auto"] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,28 @@ class Encoding:
 
     chat: bool
     prepend_bos: bool
+    chat_options: Mapping[str, Any] = field(default_factory=dict)
+    system: str | None = None
 
     @classmethod
     def choose(
-        cls, model: Model, chat: bool | Literal["auto"], prepend_bos: bool | None
+        cls, model: Model, chat: Chat, prepend_bos: bool | None, system: str | None = None
     ) -> Encoding:
         """The template if there is one. BOS as the model's default, but off under a template."""
-        if chat not in ("auto", True, False):
-            raise Refusal(f'chat must be "auto", True or False; got {chat!r}.')
+        if not (isinstance(chat, Mapping) or chat in ("auto", True, False)):
+            raise Refusal(f'chat must be "auto", True, False or a dict of options; got {chat!r}.')
+        if not isinstance(system, str | None):
+            raise Refusal(f"system must be a text; got {system!r}.")
         has_template = bool(model.tokenizer.chat_template)
-        if chat is True and not has_template:
+        use_template = has_template if chat == "auto" else isinstance(chat, Mapping) or bool(chat)
+        if use_template and not has_template:
             raise Refusal(f"{model.name} has no chat template. Pass chat=False.")
-        use_template = has_template and chat is not False
+        if system is not None and not use_template:
+            raise Refusal(
+                f"A system prompt needs a chat template, and none is in use for {model.name}. Put "
+                "that text in the prompts instead."
+            )
+        options = pinned(model, chat if isinstance(chat, Mapping) else {}) if use_template else {}
         has_bos = model.tokenizer.bos_token_id is not None
         if prepend_bos and not has_bos:
             raise Refusal(
@@ -46,38 +58,40 @@ class Encoding:
             )
         if prepend_bos is None:
             prepend_bos = has_bos and not use_template and bool(model.cfg.default_prepend_bos)
-        return cls(use_template, prepend_bos)
+        return cls(use_template, prepend_bos, options, system)
+
+    @classmethod
+    def noted_in(cls, model: Model, source: Mapping[str, Any]) -> Encoding:
+        """The encoding that some residuals were captured with."""
+        plain = cls.choose(model, source.get("chat", False), source.get("prepend_bos"))
+        return replace(plain, **{k: source[k] for k in ("chat_options", "system") if k in source})
 
     @classmethod
     def possible(cls, model: Model, prompts: PromptSet) -> list[Encoding]:
         """Every way in which the user may have tokenized these prompts."""
         chats = [False] * (not prompts.messages) + [True] * bool(model.tokenizer.chat_template)
         boses = [False] + [True] * (model.tokenizer.bos_token_id is not None)
-        return [cls(chat, bos) for chat in chats for bos in boses]
+        return [cls.choose(model, chat, bos) for chat in chats for bos in boses]
 
     def rendered(self, model: Model, prompts: PromptSet) -> list[str]:
         """Each prompt's text as the model reads it."""
-        tokenizer, texts = model.tokenizer, list(prompts.texts)
-        if self.chat:
-            turns = prompts.messages or [[{"role": "user", "content": text}] for text in texts]
-            texts = tokenizer.apply_chat_template(
-                [list(turn) for turn in turns], tokenize=False, add_generation_prompt=True
-            )
-        elif prompts.messages:
+        template = Template(model, self.chat_options, self.system)
+        if self.chat and prompts.messages:
+            return list(map(template.of_messages, prompts.messages))
+        if prompts.messages:
             raise Refusal(
                 f"These prompts are chat messages, but no chat template is in use for "
                 f"{model.name}. Use an instruction-tuned model with chat='auto', or plain texts."
             )
-        return texts
+        return list(map(template.of_text, prompts) if self.chat else prompts)
 
     def opening(self, model: Model, prompts: PromptSet, ids: Sequence[Ids]) -> list[int]:
         """How many tokens of each prompt are the template's, before the user's first word."""
         if not self.chat:
             return [0] * len(ids)
         chats: Any = prompts.messages or [[]] * len(ids)
-        stand_in = {"role": "user", "content": "¶"}
         others = PromptSet.from_messages(
-            [*takewhile(lambda turn: turn["role"] == "system", chat), stand_in] for chat in chats
+            [*takewhile(lambda turn: turn["role"] == "system", chat), STAND_IN] for chat in chats
         )
         return [
             len(commonprefix(pair)) for pair in zip(ids, self.encode(model, others), strict=True)
@@ -100,7 +114,7 @@ class Encoding:
         bos, context = model.tokenizer.bos_token_id, model.context
         needs = np.broadcast_to(new_tokens, len(encoded))
         for index, (ids, new_tokens) in enumerate(zip(encoded, needs, strict=True)):
-            if self.prepend_bos and not (self.chat and ids[:1] == [bos]):
+            if self.prepend_bos and ids[:1] != [bos]:
                 ids.insert(0, bos)
             if not ids:
                 raise Refusal(f"{noun} {index} gives no tokens. Remove it.")

@@ -23,6 +23,9 @@ VALUES = {
     "changed": "share changed at all",
 }
 
+# What two runs must share for their prompts to be pairs.
+PAIRED = ("model", "chat", "chat_options", "system", "prepend_bos", "max_new_tokens", "temperature")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Result):
@@ -106,8 +109,8 @@ class Comparison(Result):
         return pd.DataFrame(found)
 
     def _against(self, other: "Comparison") -> pd.DataFrame:
-        shared = ("model", "chat", "prepend_bos", "max_new_tokens", "temperature")
-        unlike = [key for key in shared if self.provenance.get(key) != other.provenance.get(key)]
+        runs = self.provenance, other.provenance
+        unlike = [key for key in PAIRED if (runs[0].get(key) or 0) != (runs[1].get(key) or 0)]
         unlike += ["prompts"] * (self.prompts != other.prompts)
         unlike += ["seeds"] * (set(self.frame["seed"]) != set(other.frame["seed"]))
         if unlike:
