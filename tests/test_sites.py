@@ -88,10 +88,11 @@ def test_a_site_that_does_not_reach_the_stream_is_refused(prompts, monkeypatch):
         pdsf.fit(tiny.bridge(), prompts, site="resid_mid")
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma2", "granite", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma2", "granite", "opt"])
 @pytest.mark.parametrize("method", ["exact", "paper"])
 def test_writers_sum_to_the_state_and_to_each_part(family, method, prompts):
-    lens = pdsf.fit(tiny.bridge(family, biases=True), prompts, method=method)
+    sizes = {"ffn_dim": 128, "word_embed_proj_dim": tiny.WIDTH} if family == "opt" else {}
+    lens = pdsf.fit(tiny.bridge(family, biases=True, **sizes), prompts, method=method)
     frame = lens.writers(prompts[:9], layer=2).frame
     sums = frame.groupby(["bin", "variant"])["value"].sum()
     assert len(sums) == 12 and frame["layer"].max() == 2

@@ -28,7 +28,7 @@ from pdsf_lens.positions import checked_positions
 from pdsf_lens.prompts import PromptSet
 
 # A fit warns if more than this share of its rows predict one token.
-MOST = 0.5
+MOST = 0.75
 
 
 def with_tokens(residuals: Residuals, anchor: Any, model: Callable[[], Model]) -> Residuals:

@@ -44,7 +44,10 @@ class Components:
         latest: dict[tuple[int, str], Tensor] = {}
 
         def keep(key: tuple[int, str], activation: Tensor) -> Tensor:
-            latest[key] = activation[:, -1].flatten(1).to(model.device, torch.float32, copy=True)
+            rows = activation
+            if rows.ndim == 2:  # OPT's MLP sees all positions in one axis
+                rows = rows.unflatten(0, (len(latest[0, "resid_pre"]), -1))
+            latest[key] = rows[:, -1].flatten(1).to(model.device, torch.float32, copy=True)
             return activation
 
         # Taps see a point before the user's hooks do, so what those add fails `_check`. Only z is
