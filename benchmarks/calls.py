@@ -7,14 +7,28 @@ import torch
 from timing import measure
 
 import pdsf_lens as pdsf
+from pdsf_lens.models.twin import blueprint
 
 MEASURES = ("energy", "dimension", "angle", "shell", "complexity", "discrimination")
-OTHERS = ("drift", "concentration", "anchor_share", "spectrum", "discrimination_spectrum")
+OTHERS = (
+    "variance",
+    "drift",
+    "concentration",
+    "anchor_share",
+    "spectrum",
+    "discrimination_spectrum",
+)
 
 
 def _calls(lens, path):
     prompts, steps = lens.residuals.prompts, {"max_new_tokens": 8}
     run, longest = lens.generate(prompts, pdsf.Rotate("D"), **steps), max(prompts, key=len)
+
+    patches = {
+        f"{bin} {at}": pdsf.AtPositions(pdsf.Patch(bin, prompts[::-1]), at)
+        for bin in "DF"
+        for at in (-3, -2, -1)
+    }
 
     def hooks():
         with lens.hooks(pdsf.Rotate("D"), prompts[:4]) as inputs:
@@ -36,6 +50,19 @@ def _calls(lens, path):
         ),
         "generate, all of F": lambda: lens.generate(prompts, pdsf.Rotate("F"), **steps),
         "divergence, one layer": lambda: lens.divergence(prompts, layers=0.7, **steps).plot(),
+        "score": lambda: lens.score(prompts, " and so on", pdsf.Rotate("D")).plot(),
+        "patching map, 2 bins × 3 positions": lambda: lens.effects(
+            prompts, patches, layers="all"
+        ).plot(),
+        "writers": lambda: lens.writers(prompts).plot(),
+        "fit, all positions": lambda: pdsf.fit(lens.model, prompts, positions="all"),
+        "on": lambda: lens.on(prompts),
+        "compare": lambda: lens.compare(lens.with_anchor("none")).plot(),
+        "locate": lambda: lens.locate(lens.residuals.states[0, :4]).plot(),
+        "twin": lambda: blueprint(lens.model)(0),
+        "divergence, 20 seeds": lambda: lens.divergence(
+            prompts, pdsf.Rotate("D"), layers=-1, seeds=20, max_new_tokens=1
+        ),
         "effects": lambda: lens.effects(prompts).plot_recovery(),
         "track": lambda: lens.track(prompts, **steps).plot(),
         "fit_dynamic": lambda: lens.fit_dynamic(layers=0.7, **steps),

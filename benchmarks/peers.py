@@ -4,6 +4,8 @@ import torch
 from einops import einsum
 
 from pdsf_lens.decomposition.methods import Method
+from pdsf_lens.models.handle import wrap
+from pdsf_lens.models.tokenizing import stop_tokens
 
 
 class Batch:
@@ -18,13 +20,13 @@ class Batch:
         inputs, n = lens.inputs(prompts), len(prompts)
         self.tokens, self.mask = (tensor.repeat(len(conditions), 1) for tensor in inputs.values())
         self.layer, self.prepend_bos, self.maps = layer, lens.provenance["prepend_bos"], []
-        anchors = lens.residuals.tokens[rows]
+        self.stops, anchors = stop_tokens(wrap(lens.model)), lens.residuals.tokens[rows]
         parts = lens.split(lens.residuals.states[layer, rows, None], layer, anchors)
         for index, bin in enumerate(conditions):
             if bin is not None:
                 identity = torch.eye(lens.basis(bin, layer).shape[1]).to(parts.state)
                 axes = parts.from_coordinates(identity.expand(n, -1, -1), bin)
-                rotations = Method.named("exact").rotations(prompts.texts, 42, len(identity))
+                rotations = Method.named("exact").rotations(prompts.texts, (), 42, len(identity))
                 turns = rotations.to(identity) - identity
                 self.maps.append((slice(index * n, (index + 1) * n), axes, turns.mT @ axes))
 
@@ -38,21 +40,48 @@ class Batch:
 
     def with_transformers(self, model, steps):
         blocks = next(m for m in model.base_model.children() if isinstance(m, torch.nn.ModuleList))
-        greedy = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        greedy = {"do_sample": False, "eos_token_id": self.stops, "pad_token_id": 0}
         with blocks[self.layer].register_forward_hook(lambda module, args, out: self.rotate(out)):
             made = model.generate(
                 self.tokens, attention_mask=self.mask, max_new_tokens=steps, **greedy
             )
-        return made[:, -steps:].tolist()
+        return self.outputs(made)
 
     def with_transformer_lens(self, model, steps):
         hook = f"blocks.{self.layer}.hook_resid_post", lambda resid, hook: self.rotate(resid)
-        options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+        options = {"do_sample": False, "eos_token_id": self.stops, "verbose": False}
         options |= {"padding_side": "left", "prepend_bos": self.prepend_bos}
         if hasattr(model, "original_model"):
             options["attention_mask"] = self.mask
         with model.hooks(fwd_hooks=[hook]), torch.no_grad():
-            return model.generate(self.tokens, max_new_tokens=steps, **options)[:, -steps:].tolist()
+            return self.outputs(model.generate(self.tokens, max_new_tokens=steps, **options))
+
+    def outputs(self, made):
+        """Each row's new tokens, up to its first stop token."""
+        rows = made[:, self.tokens.shape[1] :].tolist()
+        ends = [next((i + 1 for i, t in enumerate(row) if t in self.stops), None) for row in rows]
+        return [row[:end] for row, end in zip(rows, ends, strict=True)]
+
+
+def patched_cells(lens, prompts, donors, cells, metric):
+    """`run_with_hooks` on all prompts for each cell. The clean runs are made once."""
+    model, inputs, found = lens.model, lens.inputs(prompts), {}
+    kept = {"names_filter": [f"blocks.{layer}.hook_resid_post" for layer in lens.layers]}
+    with torch.no_grad():
+        logits, own = model.run_with_cache(**inputs, **kept)
+        theirs, rows = (
+            model.run_with_cache(**lens.inputs(donors), **kept)[1],
+            torch.arange(len(prompts)),
+        )
+        for layer, at, bin in cells:
+            name = f"blocks.{layer}.hook_resid_post"
+            gap = theirs[name][:, at] - own[name][:, at]
+            change = torch.zeros_like(own[name])
+            change[:, at] = lens.split(gap, layer, logits[:, at].argmax(dim=-1))[bin]
+            hooks = [(name, lambda resid, hook, change=change: resid + change)]
+            patched = model.run_with_hooks(**inputs, fwd_hooks=hooks)[:, -1]
+            found[layer, at, bin] = metric(patched.float(), rows.to(patched.device)).cpu().numpy()
+    return found
 
 
 def run_with_cache(lens, batch_size=32):

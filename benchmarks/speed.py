@@ -9,17 +9,19 @@ import os
 import subprocess
 import sys
 from functools import partial
-from unittest import mock
 
 os.environ.setdefault("TQDM_DISABLE", "1")
 
+import psutil
 import subjects
 import torch
 from calls import public_calls, synthetic_geometry
-from peers import Batch, batched_svd, run_with_cache
+from counts import per_step
+from peers import Batch, batched_svd, patched_cells, run_with_cache
 from timing import measure
 
 import pdsf_lens as pdsf
+from pdsf_lens.models.fast import onednn
 
 BINS = ("D", "S", "F-topK", "random")
 EDITS = {bin: pdsf.Rotate(bin) for bin in BINS}
@@ -28,17 +30,18 @@ PROMPTS, STEPS = (80, 64) if GPU else (40, 32)
 
 
 def table(title, ours, peers):
-    """A peer's ratio is its warm time over ours. Equal rows are those with our very tokens."""
-    print(f"\n{title}\n\n| | First, s | Warm, s | Peak, MB | Ratio | Equal rows |")
-    print("|---" * 6 + "|")
+    """A peer's ratio is its time over ours. Equal rows are those with our very tokens."""
+    columns = "First, s | Ratio | Again, s | Ratio | Peak, MB | Equal rows"
+    print(f"\n{title}\n\n| | {columns} |\n{'|---' * 7}|")
     tokens = getattr(ours.result, "tokens", None)
     for name, timing in {"pdsf_lens": ours, **peers}.items():
         equal = ""
         if tokens and timing is not ours and timing.result:
             own = [row for rows in tokens.values() for row in rows]
             equal = f"{sum(a == b for a, b in zip(own, timing.result, strict=True))} of {len(own)}"
-        cells = f"{timing.first:.3g} | {timing.warm:.3g} | {timing.peak:.0f}"
-        print(f"| {name} | {cells} | {timing.warm / ours.warm:.1f} | {equal} |", flush=True)
+        first = f"{timing.first:.3g} | {timing.first / ours.first:.2f}"
+        again = f"{timing.warm:.3g} | {timing.warm / ours.warm:.2f}"
+        print(f"| {name} | {first} | {again} | {timing.peak:.0f} | {equal} |", flush=True)
 
 
 def generation(subject, lens, count, bins, title):
@@ -46,14 +49,10 @@ def generation(subject, lens, count, bins, title):
     edits, together = {bin: EDITS[bin] for bin in bins}, Batch(lens, layer, conditions, rows)
     prompts, plain = subject.prompts[rows], subject.plain
     ours = measure(lambda: lens.generate(prompts, edits, max_new_tokens=STEPS))
-    alone = [Batch(lens, layer, [bin], [0]) for bin in conditions]
     peers = {
         "Transformers, SDPA, one batch": measure(lambda: together.with_transformers(plain, STEPS)),
         "TransformerBridge, one batch": measure(
-            lambda: together.with_transformer_lens(lens.model, STEPS)
-        ),
-        f"Transformers, a row at a time ({len(alone)} timed)": measure(
-            lambda: [batch.with_transformers(plain, STEPS) for batch in alone] and None, scale=count
+            lambda: together.with_transformer_lens(lens.model, STEPS), repeats=0
         ),
     }
     title = f"{title}: {count} × {len(conditions)} rows, {STEPS} tokens"
@@ -70,15 +69,73 @@ def generation(subject, lens, count, bins, title):
         )
 
 
-def depth_map(subject, lens):
-    rows, cells = list(range(PROMPTS)), len(lens.layers) * len(BINS)
-    ours = measure(lambda: lens.divergence(subject.prompts[rows], EDITS, max_new_tokens=STEPS))
-    batch = Batch(lens, lens.block(0.5), ["D"], rows)  # every cell costs the peer the same
-    peer = measure(
-        lambda: batch.with_transformers(subject.plain, STEPS), scale=cells + 1, repeats=2
+def sampled(subject, lens):
+    call = partial(lens.generate, subject.prompts[:PROMPTS], EDITS["D"], max_new_tokens=STEPS)
+    table(
+        "Greedy beside sampled", measure(call), {"Sampled": measure(partial(call, temperature=1))}
     )
-    title = f"Divergence map: {cells} cells × {PROMPTS} prompts, {STEPS} tokens"
+
+
+def with_a_users_hook(subject, lens):
+    """Any hook of the user's sends us down the plain path."""
+    rows, edits = list(range(PROMPTS // 2)), {"D": EDITS["D"]}
+    batch = Batch(lens, lens.block(0.7), [None, "D"], rows)
+    with lens.model.hooks([("blocks.0.hook_resid_post", lambda resid, hook: resid)]):
+        ours = measure(lambda: lens.generate(subject.prompts[rows], edits, max_new_tokens=STEPS))
+        own = measure(lambda: batch.with_transformer_lens(lens.model, STEPS))
+    table(f"With a hook: {len(rows)} × 2 rows", ours, {"TransformerBridge, one batch": own})
+
+
+def depth_map(subject, lens, count, every):
+    rows, layers = list(range(count)), lens.layers[every // 2 :: every]
+    prompts, cells = subject.prompts[rows], len(layers) * len(BINS)
+    ours = measure(lambda: lens.divergence(prompts, EDITS, layers=layers, max_new_tokens=STEPS))
+    batch = Batch(lens, lens.block(0.5), ["D"], rows)  # every cell costs the peer the same
+    peer = measure(lambda: batch.with_transformers(subject.plain, STEPS), scale=cells + 1)
+    title = f"Divergence map: {len(layers)} layers × {len(BINS)} edits × {count} prompts"
     table(title, ours, {"Transformers, a batch per cell (1 timed)": peer})
+
+
+def patching_map(subject, lens):
+    """Every position after the first, in 8 prompts that differ in their names."""
+    names = ["Mary", "John", "Tom", "James", "Anna", "Kate", "Paul", "Sam"]
+    story = "When {} and {} went to the shops, {} gave the bag to"
+    pairs = list(zip(names, names[::-1], strict=True))
+    prompts, donors = ([story.format(*pair, pair[i]) for pair in pairs] for i in (0, 1))
+    lens = pdsf.fit(subject.bridge, prompts + donors, chat=False)
+    positions = range(1 - int(lens.inputs(prompts)["attention_mask"].sum(dim=1).min()), 0)
+    cells = [(layer, at, bin) for layer in lens.layers for at in positions for bin in "PDSF"]
+    edits = {f"{b} {at}": pdsf.AtPositions(pdsf.Patch(b, donors), at) for _, at, b in cells}
+
+    def metric(logits, rows):
+        return logits[:, 100] - logits[:, 200]
+
+    ours, some = (
+        measure(lambda: lens.effects(prompts, edits, layers="all", metric=metric), repeats=0),
+        cells[::11],
+    )
+    peer = measure(
+        lambda: patched_cells(lens, prompts, donors, some, metric),
+        repeats=0,
+        scale=len(cells) / len(some),
+    )
+    found = ours.result.frame.groupby(["layer", "position", "edit"])["metric"]
+    gap = max(abs(found.get_group(cell) - values).max() for cell, values in peer.result.items())
+    title = f"Patching map: {len(cells)} cells × 8 prompts; metrics differ by at most {gap:.1g}"
+    table(title, ours, {f"run_with_hooks, a batch per cell ({len(some)} timed)": peer})
+
+
+def many_tokens(subject, lens):
+    """Run this alone to see the memory of a process that does nothing else."""
+    texts = list(subject.many_prompts)
+    long = [
+        " ".join(texts[(i + j * j) % len(texts)] for j in range(4)) + f" {i}" for i in range(2000)
+    ]
+    counts = lens.inputs(long)["attention_mask"].sum(dim=1).cumsum(dim=0)
+    prompts, before = long[: int((counts < 101_000).sum()) + 1], psutil.Process().memory_info().rss
+    fitted = measure(lambda: pdsf.fit(subject.bridge, prompts, positions="all"), repeats=0)
+    rows, peak = fitted.result.provenance["fitted_rows"], fitted.peak + before / 2**20
+    print(f"\nA fit on {rows:,} tokens takes {fitted.first:.0f} s, and peaks at {peak:.0f} MB")
 
 
 def capture_and_fit(subject, lens):
@@ -107,7 +164,13 @@ def imports(subject, lens):
 WORK = {
     "experiment": partial(generation, count=PROMPTS, bins=BINS, title="The experiment"),
     "single": partial(generation, count=1, bins=BINS[:1], title="One prompt, one edit"),
-    "map": depth_map,
+    "sampled": sampled,
+    "hook": with_a_users_hook,
+    "map": partial(depth_map, count=PROMPTS, every=1),
+    "small-map": partial(depth_map, count=20, every=5),
+    "patching": patching_map,
+    "tokens": many_tokens,
+    "counts": per_step,
     "fit": capture_and_fit,
     "calls": public_calls,
     "geometry": synthetic_geometry,
@@ -124,8 +187,12 @@ def main():
         "models", nargs="*", default=default, help=f"names, or {[*subjects.SHAPES]}"
     )
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--dtype", default="bfloat16" if GPU else "float32")
+    parser.add_argument("--onednn", choices=["on", "off"], help="(default: on with AVX-512)")
     arguments = parser.parse_args()
-    device, dtype = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+    device, dtype = "cuda" if GPU else "cpu", getattr(torch, arguments.dtype)
+    if arguments.onednn:
+        onednn.AVAILABLE = arguments.onednn == "on"
     hardware = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
     for name in arguments.models:
         subject = (subjects.random if name in subjects.SHAPES else subjects.real)(
@@ -133,10 +200,8 @@ def main():
         )
         lens = pdsf.fit(subject.bridge, subject.prompts)
         print(f"\n## {name}, {dtype}, {hardware}, {lens.provenance['versions']}")
-        # No side stops early, so that all make the same number of tokens.
-        with mock.patch("pdsf_lens.models.engine.decode.stop_tokens", return_value=[]):
-            for work in arguments.only:
-                WORK[work](subject, lens)
+        for work in arguments.only:
+            WORK[work](subject, lens)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 import pdsf_lens as pdsf
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
-SHAPES = {"toy": (3, 128, 256, 4, 2), "1B": (16, 2048, 8192, 32, 8), "8B": (32, 4096, 14336, 32, 8)}
+SHAPES = {
+    "toy": (3, 128, 256, 4, 2),
+    "deep": (32, 128, 128, 4, 2),
+    "1B": (16, 2048, 8192, 32, 8),
+    "8B": (32, 4096, 14336, 32, 8),
+}
 
 
 @dataclass
@@ -34,12 +39,12 @@ def real(name, device, dtype):
     return Subject(bridge, plain.to(device).eval(), hooked, sets.narrative(), sets.factual())
 
 
-def random(shape, device, dtype):
-    """Prompts are 48 random tokens, which share no opening."""
+def random(shape, device, dtype, length=48):
+    """Prompts are random tokens, `length` of them on average, with no opening in common."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    vocab = 1000 if shape == "toy" else 128_256
+    vocab = 1000 if shape in ("toy", "deep") else 128_256
 
     def build(attention):
         torch.manual_seed(0)
@@ -60,7 +65,8 @@ def random(shape, device, dtype):
     bridge = build_bridge_from_module(
         inner, "LlamaForCausalLM", hf_config=inner.config, tokenizer=tokenizer
     )
-    ids = np.random.default_rng(0).integers(1, vocab, (224, 47))
+    rng = np.random.default_rng(0)
+    ids = [rng.integers(1, vocab, n) for n in rng.integers(length // 2, length * 3 // 2, 224)]
     prompts = pdsf.PromptSet(
         [" ".join(f"t{i}" for i in row) for row in ids], [i // 8 for i in range(224)]
     )

@@ -28,7 +28,9 @@ class Bench:
         self.parts = split(lens.residuals.states[0], bases, lens._fit.directions)
         donors = split(lens.residuals.states[0].flip(0), bases, lens._fit.directions.flip(0))
         self.donors, texts = donors, tuple(f"prompt {i}" for i in range(80))
-        self.run = pdsf.Run(texts, 0, seed, bases, lambda prompts: donors, None, None, 1)
+        self.run = pdsf.Run(
+            texts, 0, seed, bases, lambda prompts: donors, None, None, 1, tuple(range(len(texts)))
+        )
 
     def apply(self, edit, index=0):
         step = pdsf.Step(index, torch.arange(80), 0, self.run.seed, None, None)

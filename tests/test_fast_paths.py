@@ -9,7 +9,8 @@ import pdsf_lens as pdsf
 from pdsf_lens.models import capture
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine import batching, streams
-from pdsf_lens.models.fast import cuda_graphs as graphs
+from pdsf_lens.models.fast import onednn
+from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.handle import running, wrap
 
 STEPS = {"max_new_tokens": 10}
@@ -83,7 +84,8 @@ def test_the_model_is_left_as_it_was_after_a_result_and_after_an_exception(eithe
 def test_small_budgets_change_no_result(either, prompts, monkeypatch):
     roomy = results(either, prompts)
     monkeypatch.setattr(batching, "CPU_BYTES", 2**20)
-    monkeypatch.setattr(batching, "PASS_TOKENS", dict.fromkeys(batching.PASS_TOKENS, 16))
+    monkeypatch.setattr(batching, "CPU_TOKENS", 16)
+    monkeypatch.setattr(batching, "PASS_NUMBERS", 16 * tiny.WIDTH)
     monkeypatch.setattr(capture, "LOGITS_AT_ONCE", 3 * tiny.VOCAB)
     assert_same(roomy, results(either, prompts))
 
@@ -91,11 +93,11 @@ def test_small_budgets_change_no_result(either, prompts, monkeypatch):
 def test_batches_shrink_when_memory_runs_out(lens, prompts, monkeypatch):
     roomy, refused, advance = results(lens, prompts), [], streams.Stream.advance
 
-    def cramped(stream, tokens, *args):
+    def cramped(stream, tokens, *args, **options):
         if len(tokens) > 6 and stream.mask.shape[1] > 5:
             refused.append(len(tokens))
             raise torch.OutOfMemoryError
-        return advance(stream, tokens, *args)
+        return advance(stream, tokens, *args, **options)
 
     monkeypatch.setattr(streams.Stream, "advance", cramped)
     assert_same(roomy, results(lens, prompts))
@@ -111,47 +113,49 @@ def test_logits_never_exist_for_every_position_at_once(lens, prompts, monkeypatc
     assert max(sizes) <= capture.logit_rows(wrap(lens.model)) < 40
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_the_fixed_shape_step_gives_the_same_results_and_is_kept(family, prompts, monkeypatch):
-    lens, recorded = pdsf.fit(tiny.bridge(family, chat=True), prompts), []
-    record = graphs.RECORDERS.get(tiny.DEVICE, lambda segment: segment)
-    monkeypatch.delitem(graphs.RECORDERS, tiny.DEVICE, raising=False)
-    eager, other = results(lens, prompts), lens.generate(prompts[:7], EDITS, layer=1, **STEPS)
-    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, lambda s: recorded.append(s) or record(s))
-    assert_same(eager, results(lens, prompts))
-    count = len(recorded)
-    assert lens.generate(prompts[:7], EDITS, layer=1, **STEPS).tokens == other.tokens
-    assert len(recorded) == count > 0
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
+def test_onednn_changes_no_result(either, prompts, monkeypatch):
+    found = []
+    for available in (False, True):
+        monkeypatch.setattr(onednn, "AVAILABLE", available)
+        found.append(results(either, prompts))
+    assert_same(*found)
 
 
-def test_decoding_carries_on_when_recording_fails(prompts, monkeypatch):
-    lens, attempts = pdsf.fit(tiny.bridge(), prompts), []
+@pytest.mark.skipif(tiny.DEVICE != "cpu", reason="an accelerator records its steps instead")
+def test_rows_share_the_blocks_below_an_edit_until_their_tokens_part(either, prompts, monkeypatch):
+    sizes, run = [], Model.run
 
-    def refuse(segment):
-        attempts.append(segment())
-        raise RuntimeError("operation not permitted when stream is capturing")
+    def counted(model, tokens, mask, cache, taps, entry=None, last=None):
+        sizes.extend([len(tokens)] * (last == 1))
+        return run(model, tokens, mask, cache, taps, entry, last)
 
-    monkeypatch.delitem(graphs.RECORDERS, tiny.DEVICE, raising=False)
-    eager = results(lens, prompts)
-    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, refuse)
-    with pytest.warns(pdsf.LensWarning, match="cannot be recorded.*not permitted"):
-        assert_same(eager, results(lens, prompts))
-    assert len(attempts) == 1
+    monkeypatch.setattr(Model, "run", counted)
+    made = either.generate(prompts[:5], EDITS, layer=1, **STEPS).tokens.values()
+    histories = [{(p, *rows[p][:step]) for rows in made for p in range(5)} for step in range(10)]
+    assert sizes == list(map(len, histories)) and sizes[0] == 5 < sizes[-1]
 
 
-def test_a_recording_that_runs_out_of_memory_is_tried_with_fewer_rows(prompts, monkeypatch):
-    lens, sizes = pdsf.fit(tiny.bridge(), prompts), []
-    eager = lens.generate(prompts[:4], EDITS, **STEPS).tokens
+@pytest.mark.skipif(tiny.DEVICE != "cpu", reason="an accelerator records its steps instead")
+@pytest.mark.parametrize("family", ["llama", "qwen3", "granite", "mixtral"])
+def test_attending_to_a_prompt_once_changes_no_token(family, prompts, monkeypatch):
+    lens, attend, rows = pdsf.fit(tiny.bridge(family), prompts), SharedPrompts.attend, set()
+    monkeypatch.setattr(SharedPrompts, "attend", lambda *a: rows.add(len(a[2])) or attend(*a))
+    stops = [ids[3] for ids in lens.generate(prompts[:24:2], {}, **STEPS).tokens["baseline"]]
+    monkeypatch.setattr(lens.model.original_model.generation_config, "eos_token_id", stops)
+    found = lens.generate(prompts[:24], EDITS, layer=1, **STEPS).tokens
+    with pdsf.fast_paths(False):
+        assert found == lens.generate(prompts[:24], EDITS, layer=1, **STEPS).tokens
+    assert {24, 72} < rows
 
-    def cramped(segment):
-        sizes.append(len(segment()))
-        if sizes[-1] > 6:
-            raise torch.OutOfMemoryError
-        return segment
 
-    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, cramped)
-    assert lens.generate(prompts[:4], EDITS, **STEPS).tokens == eager
-    assert sizes[:2] == [12, 6]
+def test_capture_holds_no_keys_and_values(either, prompts):
+    with running(wrap(either.model)) as model:
+        ids = [tuple(row) for row in either.inputs(prompts[:4])["input"].tolist()]
+        for continued in (False, True):
+            reader = streams.BatchReader(model, ids, continued=continued)
+            ((_, held),) = reader.each(lambda batch: len(batch.cache.buffers), lambda _: 4, "")
+            assert held == tiny.LAYERS * continued
 
 
 def test_a_forward_method_that_the_user_replaced_is_the_one_used(prompts):

@@ -1,6 +1,11 @@
-"""Seeded random draws. They are made with NumPy, so that every device gets the same ones."""
+"""Seeded random draws.
+
+Those of edits come from NumPy, so every device gets the same ones. The large ones of the controls
+are made where they are used. In both, a longer draw begins as a shorter one does.
+"""
 
 import hashlib
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -10,6 +15,11 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+# Where NumPy's own generator is the faster one.
+ON_HOST = {"cpu"}
+# The constants of Steele, Lea and Flood's generator.
+SPLIT_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
 
 def generator(seed: int, *labels: object) -> np.random.Generator:
     """A stream that depends on the seed and the labels, and on nothing drawn before."""
@@ -17,9 +27,32 @@ def generator(seed: int, *labels: object) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest))
 
 
+def uniform(rng: np.random.Generator, count: int, device: torch.device) -> Float[Tensor, "count"]:
+    """Draws inside (0, 1) by SplitMix64, which is plain arithmetic and so runs on any device."""
+
+    def shifted(bits: Tensor, by: int) -> Tensor:
+        return bits >> by & (1 << 64 - by) - 1
+
+    step, first, second = (c - 2**64 for c in SPLIT_MIX)
+    bits = torch.arange(1, count + 1, device=device) * step + int(rng.integers(2**63))
+    bits = (bits ^ shifted(bits, 30)) * first
+    bits = (bits ^ shifted(bits, 27)) * second
+    top = shifted(bits ^ shifted(bits, 31), 12)
+    return ((top.cpu() if top.is_mps else top).double() + 0.5) / 2**52
+
+
 def normal(rng: np.random.Generator, *shape: int, like: Tensor) -> Float[Tensor, "..."]:
     """Standard normal draws with the dtype and device of `like`."""
-    return gaussian(rng, *shape).to(like)
+    if like.device.type in ON_HOST:
+        return gaussian(rng, *shape).to(like)
+    return torch.special.ndtri(uniform(rng, math.prod(shape), like.device)).view(shape).to(like)
+
+
+def signs_like(rng: np.random.Generator, like: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+    """Fair draws of ±1 with the shape, dtype and device of `like`."""
+    if like.device.type in ON_HOST:
+        return signs(rng, *like.shape).to(like)
+    return (uniform(rng, like.numel(), like.device) - 0.5).sign().view(like.shape).to(like)
 
 
 def signs(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
@@ -37,7 +70,7 @@ def gaussian(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
     return torch.from_numpy(rng.standard_normal(shape))
 
 
-@lru_cache(maxsize=8)  # every batch and layer of a call asks for the same draws
+@lru_cache(maxsize=64)  # every layer of a batch asks for the same draws
 def per_text(
     draw: Callable[..., Tensor], texts: tuple[str, ...], seed: int, label: str, *shape: int
 ) -> Shaped[Tensor, "prompt ..."]:

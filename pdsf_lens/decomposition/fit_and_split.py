@@ -37,6 +37,7 @@ from pdsf_lens.decomposition.subspaces import (
     check_bin,
 )
 from pdsf_lens.decomposition.tilt import Tilt
+from pdsf_lens.decomposition.vectors import dot
 
 States = Float[Tensor, "layer prompt d_model"]
 Anchors = Float[Tensor, "prompt d_model"]
@@ -113,10 +114,10 @@ class Parts:
     S = property(lambda self: self["S"], doc="The part in the second cut.")
     F = property(lambda self: self["F"], doc="The rest.")
 
-    def __init__(self, state: Vectors, bases: AnchoredBases) -> None:
+    def __init__(self, state: Vectors, bases: AnchoredBases, *, copy: bool = True) -> None:
         # Parts are cut from a private copy and handed out as copies, so that changing one in place
         # cannot change another that is computed later.
-        self.state, self._h, self._bases = state, state.clone(), bases
+        self.state, self._h, self._bases = state, state.clone() if copy else state, bases
         self._parts: dict[Bin, Tensor] = {}
         self._handed_out: dict[Bin, Tensor] = {}
 
@@ -168,11 +169,11 @@ class Basis:
 
     def read(self, x: Vectors) -> Coordinates:
         c = einsum(x, self.B, "... d_model, ... d_model rank -> ... rank")
-        return c if self.tilt is None else c - self.tilt.read(x)
+        return c if (tilt := self.tilt) is None else c.addcmul(tilt.a, dot(tilt.g, x), value=-1)
 
     def write(self, c: Coordinates) -> Vectors:
         x = einsum(c, self.B, "... rank, ... d_model rank -> ... d_model")
-        return x if self.tilt is None else x - self.tilt.write(c)
+        return x if (tilt := self.tilt) is None else x.addcmul(tilt.g, dot(tilt.a, c), value=-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,10 +186,9 @@ class AnchoredBases:
     _made: dict[Bin, Basis | Complement] = field(default_factory=dict)
 
     def comes_after_p(self, bin: Bin) -> bool:
-        """Whether the bin is cut from h − h_P. The user's own directions are cut from h."""
-        if bin == "random":
-            return self.subspaces.method.tilts
-        return isinstance(bin, str) and bin in BINS and bin != "P"
+        """Whether h_P must be taken out before the bin is read. A tilted basis is blind to it."""
+        cut = isinstance(bin, str) and bin in BINS and bin not in ("P", "random")
+        return cut and not self.subspaces.method.tilts
 
     def __getitem__(self, bin: Bin) -> Basis | Complement:
         if check_bin(bin) not in self._made:

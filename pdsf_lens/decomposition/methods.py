@@ -60,10 +60,12 @@ class Method:
         return fix_signs(haar(centre(drawn) if self.centred else drawn))
 
     @lru_cache(maxsize=16)  # noqa: B019
-    def rotations(self, texts: tuple[str, ...], seed: int, k: int) -> Float[Tensor, "prompt k k"]:
+    def rotations(
+        self, texts: tuple[str, ...], indices: tuple[int, ...], seed: int, k: int
+    ) -> Float[Tensor, "prompt k k"]:
         """An orthogonal matrix for each prompt: seeded by its text, or in the paper its index."""
         if not self.uniform:
-            return torch.stack([_paper_draw(seed + i, k, k) for i in range(len(texts))])
+            return torch.stack([_paper_draw(seed + i, k, k) for i in indices])
         return haar(per_text(gaussian, texts, seed, "rotation", k, k))
 
 

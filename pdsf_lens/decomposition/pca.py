@@ -161,7 +161,9 @@ def mean_principal_angle(
     a: Float[Tensor, "layer d j"], b: Float[Tensor, "layer d k"]
 ) -> Float[Tensor, "layer"]:
     """The mean angle in degrees between two padded orthonormal bases; missing if one is empty."""
-    cosines = torch.linalg.svdvals(einsum(a.double(), b.double(), "l d j, l d k -> l j k"))
+    overlap = einsum(a.double(), b.double(), "l d j, l d k -> l j k")
+    # These are its singular values, which a GPU would find one layer at a time.
+    cosines = torch.linalg.eigvalsh(scatter(overlap)).flip(-1).clamp_min(0).sqrt()
     # Bases are stored in float32, whose rounding an arccosine would turn into a visible angle.
     cosines = torch.where(cosines > 1 - 2 * torch.finfo(torch.float32).eps, 1, cosines)
     shared = torch.minimum(rank_of(a), rank_of(b))

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from pdsf_lens.decomposition.vectors import dot, length, unit
+from pdsf_lens.decomposition.vectors import length, unit
 
 # Below this length, what is left of v outside a basis is rounding error.
 VANISHED = 1e-6
@@ -49,9 +49,3 @@ class Tilt:
         spare = outside(F.one_hot(emptiest, taken.shape[-2]).to(taken))
         w = unit(torch.where(c > VANISHED, r, spare))
         return cls(v @ B, (v + w) / (1 + c), w)
-
-    def read(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch rank"]:
-        return self.a * dot(self.g, x)
-
-    def write(self, c: Float[Tensor, "*batch rank"]) -> Float[Tensor, "*batch d_model"]:
-        return self.g * dot(self.a, c)

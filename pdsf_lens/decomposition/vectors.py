@@ -41,7 +41,9 @@ def turn(
     vectors: Float[Tensor, "*batch d"], towards: Float[Tensor, "*batch d"], angle: Tensor
 ) -> Float[Tensor, "*batch d"]:
     """Turn through `angle` at unchanged length. With no sideways direction, stay put."""
-    outward = unit(vectors)
-    sideways = towards - dot(towards, outward) * outward
-    turned = angle.cos() * vectors + angle.sin() * length(vectors) * unit(sideways)
-    return torch.where(length(sideways) <= NOISE * length(towards), vectors, turned)
+    tiny = torch.finfo(vectors.dtype).tiny
+    outward = vectors / (size := length(vectors).clamp_min(tiny))
+    sideways = towards.addcmul(dot(towards, outward), outward, value=-1)
+    across = sideways / (reach := length(sideways)).clamp_min(tiny)
+    turned = torch.addcmul(angle.cos() * vectors, angle.sin() * size, across)
+    return torch.where(reach <= NOISE * length(towards), vectors, turned)

@@ -69,6 +69,18 @@ class Run:
     follow: Callable[[Any], Callable[[Step], Float[Tensor, "batch d_model"]]]
     lengths: Int[Tensor, "prompt"]
     n_layers: int
+    _batch: tuple[int, ...]
+
+    def per_prompt(self, draw: Callable[[tuple[str, ...], tuple[int, ...]], Tensor]) -> Tensor:
+        """A table to index with `step.prompts`, filled in only for the prompts of this batch.
+
+        `draw` is given their texts and their numbers, and returns a row for each.
+        """
+        drawn = draw(tuple(self.texts[prompt] for prompt in self._batch), self._batch)
+        drawn = drawn.to(self.mean if drawn.is_floating_point() else self.mean.device)
+        table = drawn.new_empty(len(self.texts), *drawn.shape[1:])
+        table[list(self._batch)] = drawn
+        return table
 
     @property
     def mean(self) -> Float[Tensor, "d_model"]:

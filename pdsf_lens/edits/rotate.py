@@ -28,12 +28,14 @@ Map = Callable[[Float[Tensor, "batch rank"], Int[Tensor, "batch"]], Float[Tensor
 
 @lru_cache(maxsize=4)
 def _shared_rotation(seed: int, rank: int, device: torch.device) -> Float[Tensor, "rank rank"]:
-    like = torch.empty(0, dtype=torch.float32, device=device)
-    return draws.haar(draws.normal(draws.generator(seed, "shared rotation"), rank, rank, like=like))
+    drawn = draws.gaussian(draws.generator(seed, "shared rotation"), rank, rank)
+    return draws.haar(drawn.to(device, torch.float32))
 
 
 def _own_signs(run: Run, rank: int, label: str) -> Float[Tensor, "prompt rank"]:
-    return draws.per_text(draws.signs, run.texts, run.seed, label, rank).to(run.mean)
+    return run.per_prompt(
+        lambda texts, _: draws.per_text(draws.signs, texts, run.seed, label, rank)
+    )
 
 
 def _wide_rank(run: Run, bin: Bin) -> int:
@@ -47,7 +49,7 @@ def _wide_rank(run: Run, bin: Bin) -> int:
 
 def _rotation(run: Run, rank: int) -> Map:
     if rank <= OWN_MATRIX:
-        q = run.subspaces.method.rotations(run.texts, run.seed, rank).to(run.mean)
+        q = run.per_prompt(lambda *some: run.subspaces.method.rotations(*some, run.seed, rank))
         return lambda c, prompts: einsum(q[prompts], c, "batch i j, batch j -> batch i")
     shared = _shared_rotation(run.seed, rank, run.mean.device).to(run.mean)
     before, after = _own_signs(run, rank, "before"), _own_signs(run, rank, "after")
@@ -92,8 +94,10 @@ class Mix(BinEdit):
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's permutation and signs."""
         rank = _wide_rank(run, self.bin)
-        orders = draws.per_text(draws.permutation, run.texts, run.seed, "order", rank)
-        orders, flips = orders.to(run.mean.device), _own_signs(run, rank, "flips")
+        orders = run.per_prompt(
+            lambda texts, _: draws.per_text(draws.permutation, texts, run.seed, "order", rank)
+        )
+        flips = _own_signs(run, rank, "flips")
 
         def mix(parts: Parts, step: Step) -> Tensor:
             old = parts.coordinates(self.bin)

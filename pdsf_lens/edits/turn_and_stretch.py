@@ -38,13 +38,16 @@ class Turn(Builtin):
 
     def start(self, run: Run) -> EditFunction:
         """Draw each prompt's direction."""
-        size = len(run.mean if self.like is None else self.like)
-        drawn = per_text(gaussian, run.texts, run.seed, "turn", size).to(run.mean)
-        if self.like is not None:
-            if self.like.shape[1:] != run.mean.shape or not centre(self.like).any():
-                raise Refusal(f"like needs rows that differ, of shape [n, {len(run.mean)}].")
-            drawn = drawn @ centre(self.like.to(run.mean))
-        towards = run.subspaces.method.visible(drawn)
+        like = None if self.like is None else centre(self.like.to(run.mean))
+        if like is not None and (like.shape[1:] != run.mean.shape or not like.any()):
+            raise Refusal(f"like needs rows that differ, of shape [n, {len(run.mean)}].")
+
+        def draw(texts: tuple[str, ...], numbers: tuple[int, ...]) -> Tensor:
+            size = len(run.mean if like is None else like)
+            drawn = per_text(gaussian, texts, run.seed, "turn", size).to(run.mean)
+            return run.subspaces.method.visible(drawn if like is None else drawn @ like)
+
+        towards = run.per_prompt(draw)
         angle = run.mean.new_tensor(2 * math.asin(self.push / 2))
         return lambda parts, step: turn(parts.state, towards[step.prompts], angle)
 

@@ -56,6 +56,7 @@ class Cohort:
     ) -> None:
         self.call, self.prompts, self.anchors, self._arms = call, prompts, anchors, arms
         self.reach, self._baseline = call.reach(arms, prompts), baseline
+        self._members = tuple(prompts.tolist())
         self._runs: dict[tuple[PromptSet, int], Timelines] = {}
         self._places: dict[InPrompt, Places] = {}
 
@@ -63,7 +64,7 @@ class Cohort:
         """A fresh function for this arm at this layer."""
         call = self.call
         sources = partial(call.decompose, layer, arm.seed), partial(self._follow, arm, layer)
-        sizes = call.lengths, call.model.n_layers
+        sizes: Any = call.lengths, call.model.n_layers, self._members
         return start(
             arm.edit, Run(call.prompts.texts, layer, arm.seed, call.bases[layer], *sources, *sizes)
         )
@@ -162,7 +163,7 @@ class Cohort:
             return self._runs[key]
 
         def work(batch: Batch) -> tuple[Tensor, ...]:
-            choose = chooser(prompts.texts, batch.prompts, call.temperature, seed)
+            choose = chooser(prompts.texts, batch, own, call.temperature, seed)
             run = clean_run(batch, call.bases, own, reread=self.reach, choose=choose)
             return tuple(map(_timelines(run, count).__getitem__, layers))
 

@@ -63,7 +63,7 @@ def decode_arms(
         hook = EditHook(cohort, [None, *arms], steps)
         first, second = (Recorder(call.model, blocks, rows, steps) for blocks in (before, after))
         callbacks = second.after(first.before(hook.callbacks))
-        choose = chooser(call.prompts.texts, batch.prompts, call.temperature, seed)
+        choose = chooser(call.prompts.texts, batch, steps, call.temperature, seed)
         decoded = decode(
             batch, copies, steps, callbacks, choose=choose, reread=cohort.reach, foresee=call.follow
         )

@@ -21,20 +21,21 @@ from pdsf_lens.edits.protocol import BadResult, Step
 from pdsf_lens.interventions.cohort import Cohort
 from pdsf_lens.interventions.conditions import Arm
 from pdsf_lens.live.anchoring import directions_of
-from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.engine.passes import Callbacks, Pass
 from pdsf_lens.models.taps import Resid
 
 
 @dataclass(frozen=True)
-class _ArmRows:
-    """An arm's unfinished rows: their places in the stream, the run and the call's prompts."""
+class _Active:
+    """The unfinished rows of some arms, arm after arm: their places in the stream and the run."""
 
+    key: tuple[bytes, bytes]
     slots: Int[Tensor, "row"]
     ids: Int[Tensor, "row"]
     prompts: Int[Tensor, "row"]
     last: Int[Tensor, "row"]  # the position of the prompt's last token
-    bases: AnchoredBases
+    spans: dict[int, slice]
+    bases: dict[int, AnchoredBases]
 
 
 class EditHook:
@@ -42,6 +43,7 @@ class EditHook:
 
     def __init__(self, cohort: Cohort, arms: Sequence[Arm | None], steps: int = 0) -> None:
         self._cohort, self._call, self._batch = cohort, cohort.call, cohort.prompts
+        self._listed = arms
         self._arms = {index: arm for index, arm in enumerate(arms) if arm is not None}
         self._functions = {
             (index, layer): cohort.start(arm, layer)
@@ -53,7 +55,7 @@ class EditHook:
             for index, arm in self._arms.items()
             if isinstance(arm.edit, InPrompt)
         }
-        self._known: dict[tuple[int, int], tuple[Indices, Indices, _ArmRows]] = {}
+        self._known: dict[tuple[int, tuple[int, ...]], _Active] = {}
         self._pushes = cohort.anchors.new_zeros(len(arms) * len(self._batch), steps)
 
     @property
@@ -66,7 +68,8 @@ class EditHook:
         pushes = self._pushes.cpu().numpy()
         for row, step in np.argwhere(~np.isfinite(pushes))[:1]:
             raise self._non_finite(row, step)
-        return pushes
+        counts = [len(arm.layers) if arm else 1 for arm in self._listed]
+        return pushes / np.repeat(counts, len(self._batch))[:, None].astype(np.float32)
 
     def _non_finite(self, row: int, step: int) -> BadResult:
         arm, prompt = divmod(row, len(self._batch))
@@ -75,79 +78,100 @@ class EditHook:
             f"{self._batch[prompt]} at step {step}. Look for a division by zero or an overflow."
         )
 
-    def _rows_of(self, index: int, layer: int, at: Pass, step: int) -> _ArmRows | None:
-        n, rows = len(self._batch), at.rows
-        slots = np.flatnonzero((rows.ids // n == index) & (rows.ends > step))
+    def _active(self, arms: tuple[int, ...], layer: int, at: Pass, step: int) -> _Active | None:
+        """The rows are sent to the device, and their bases made, only when they change."""
+        n, rows, anchors = len(self._batch), at.rows, self._cohort.anchors
+        slots = np.flatnonzero(np.isin(rows.ids // n, arms) & (rows.ends > step))
         if not len(slots):
             return None
-        ids, known = rows.ids[slots], self._known.get((index, layer))
-        if known is None or not (np.array_equal(known[0], slots) and np.array_equal(known[1], ids)):
+        ids, known = rows.ids[slots], self._known.get((layer, arms))
+        if known is None or known.key != (slots.tobytes(), ids.tobytes()):
             places = np.stack([slots, ids, self._batch[ids % n]])
-            place, row, prompt = torch.from_numpy(places).to(self._cohort.anchors.device)
-            bases = self._bases(index, layer, self._cohort.anchors[row % n])
-            own = _ArmRows(place, row, prompt, self._call.lengths[prompt] - 1, bases)
-            known = self._known[index, layer] = slots, ids, own
-        return known[2]
+            place, row, prompt = torch.from_numpy(places).to(anchors.device)
+            found = zip(*np.unique(ids // n, return_index=True, return_counts=True), strict=True)
+            spans = {int(arm): slice(first, first + count) for arm, first, count in found}
+            bases, last = (
+                self._bases(spans, layer, anchors[row % n]),
+                self._call.lengths[prompt] - 1,
+            )
+            known = _Active(
+                (slots.tobytes(), ids.tobytes()), place, row, prompt, last, spans, bases
+            )
+            self._known[layer, arms] = known
+        return known
 
-    def _bases(self, index: int, layer: int, u: Float[Tensor, "row d_model"]) -> AnchoredBases:
-        return AnchoredBases(self._call.bases[layer], u, self._arms[index].seed)
+    def _bases(
+        self, spans: dict[int, slice], layer: int, u: Float[Tensor, "row d_model"]
+    ) -> dict[int, AnchoredBases]:
+        fitted = self._call.bases[layer]
+        return {i: AnchoredBases(fitted, u[span], self._arms[i].seed) for i, span in spans.items()}
 
     def _edit(self, layer: int, resid: Resid, at: Pass) -> Resid:
         edited = resid.to(self._cohort.anchors.device, copy=True)
+        here = [index for index, arm in self._arms.items() if layer in arm.layers]
+        later = tuple(i for i in here if not isinstance(self._arms[i].edit, AtPositions))
         for column, step in enumerate(at.steps, start=resid.shape[1] - len(at.steps)):
-            for index, arm in self._arms.items():
-                over = step > 0 and isinstance(arm.edit, AtPositions)
-                if (
-                    over
-                    or layer not in arm.layers
-                    or not (own := self._rows_of(index, layer, at, step))
-                ):
-                    continue
-                if step == 0 and index in self._places:
-                    push = self._in_prompt(index, layer, edited, column, own)
-                else:
-                    bases, place = self._at_step(index, layer, at, step, own)
-                    push = self._apply(index, edited, (own.slots, column), bases, place)
-                if step < self._pushes.shape[1]:
-                    self._pushes[own.ids, step] += push / len(arm.layers)
-                elif len(broken := own.ids[~push.isfinite()]):  # no later look at the pushes
-                    raise self._non_finite(int(broken[0]), step)
+            placed = [index for index in here if index in self._places and step == 0]
+            for index in placed:
+                if own := self._active((index,), layer, at, step):
+                    self._note(own, step, self._in_prompt(index, layer, edited, column, own))
+            if own := self._active(tuple(i for i in later if i not in placed), layer, at, step):
+                self._note(own, step, self._at_step(layer, edited, column, own, at, step))
         return edited.to(resid.device)
 
+    def _note(self, own: _Active, step: int, push: Float[Tensor, "row"]) -> None:
+        if step < self._pushes.shape[1]:
+            self._pushes[:, step].index_add_(0, own.ids, push)
+        elif len(broken := own.ids[~push.isfinite()]):  # no later look at the pushes
+            raise self._non_finite(int(broken[0]), step)
+
     def _at_step(
-        self, index: int, layer: int, at: Pass, step: int, own: _ArmRows
-    ) -> tuple[AnchoredBases, Step]:
+        self, layer: int, edited: Resid, column: int, own: _Active, at: Pass, step: int
+    ) -> Float[Tensor, "row"]:
         call, bases, where = self._call, own.bases, (own.slots, step - at.steps.start)
         if call.follow and at.clean is not None:
             anchors = directions_of(call.live.fit, call.model, at.clean[where])
-            bases = self._bases(index, layer, anchors)
+            bases = self._bases(own.spans, layer, anchors)
         tokens = None if at.tokens is None else at.tokens.to(own.slots.device)[where]
-        return bases, Step(
-            step, own.prompts, layer, self._arms[index].seed, own.last + step, tokens
-        )
+        positions, tasks = own.last + step, []
+        for index, span in own.spans.items():
+            seed, read = self._arms[index].seed, None if tokens is None else tokens[span]
+            place = Step(step, own.prompts[span], layer, seed, positions[span], read)
+            tasks.append((index, span, bases[index], place))
+        return self._apply(edited, (own.slots, column), tasks)
 
     def _in_prompt(
-        self, index: int, layer: int, edited: Resid, last: int, own: _ArmRows
+        self, index: int, layer: int, edited: Resid, last: int, own: _Active
     ) -> Float[Tensor, "row"]:
         """Edit the covered positions of the prompts, which end in the column `last`."""
         places, pushes = self._places[index], edited.new_zeros(len(own.ids), dtype=torch.float32)
         if not len(places.members):
             return pushes
         rows, offsets = torch.from_numpy(np.stack([places.members, places.offsets])).to(own.slots)
-        seed, bases = self._arms[index].seed, self._bases(index, layer, places.anchors)
+        seed, every = self._arms[index].seed, slice(None)
+        bases = self._bases({index: every}, layer, places.anchors)[index]
         step = Step(0, own.prompts[rows], layer, seed, own.last[rows] + offsets, places.tokens)
-        found = self._apply(index, edited, (own.slots[rows], last + offsets), bases, step)
+        found = self._apply(
+            edited, (own.slots[rows], last + offsets), [(index, every, bases, step)]
+        )
         return pushes.scatter_reduce(0, rows, found, "mean", include_self=False)
 
     def _apply(
-        self, index: int, edited: Resid, where: tuple[Tensor, Any], bases: AnchoredBases, step: Step
+        self,
+        edited: Resid,
+        where: tuple[Tensor, Any],
+        tasks: list[tuple[int, slice, AnchoredBases, Step]],
     ) -> Float[Tensor, "row"]:
         """Write h + (new − state) in the activation's dtype, and return the size of the push."""
-        old, visible = edited[where].float(), bases.subspaces.method.visible
-        state = visible(old)
-        try:
-            change = self._functions[index, step.layer](Parts(state, bases), step) - state
-        except BadResult as error:
-            raise BadResult(f"In the condition {self._arms[index].condition!r}, {error}") from None
+        old, visible = edited[where].float(), self._call.live.fit.method.visible
+        state, new = visible(old), []
+        for index, span, bases, step in tasks:
+            try:
+                parts = Parts(state[span], bases, copy=False)  # a user's edit gets its own copy
+                new.append(self._functions[index, step.layer](parts, step))
+            except BadResult as error:
+                name = self._arms[index].condition
+                raise BadResult(f"In the condition {name!r}, {error}") from None
+        change = torch.cat(new) - state
         edited[where] = (old + change).to(edited.dtype)
         return (visible(change).norm(dim=-1) / state.norm(dim=-1)).detach()

@@ -75,7 +75,7 @@ def replay_arms(
     model, seeds = call.model, list(dict.fromkeys(arm.seed for arm in arms))
 
     def along(served: Sequence[Arm], batch: Batch, anchors: Anchors) -> Iterator[T]:
-        choose = chooser(call.prompts.texts, batch.prompts, call.temperature, served[0].seed)
+        choose = chooser(call.prompts.texts, batch, call.steps, call.temperature, served[0].seed)
         reach, predicted = call.reach(served, batch.prompts), None
         baseline = clean_run(batch, call.bases, call.steps, reread=reach, choose=choose)
         cohort, steps = (

@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.arguments import check_seed
-from pdsf_lens.decomposition.draws import generator, haar, normal
+from pdsf_lens.decomposition.draws import gaussian, generator, haar
 from pdsf_lens.decomposition.dynamic import step_axes
 from pdsf_lens.decomposition.pca import fix_signs
 from pdsf_lens.decomposition.subspaces import RANK_BOUNDS
@@ -34,7 +34,7 @@ def control_basis(
         raise Refusal(f"{bin} is empty at layer {block}. About 40 prompts fill every bin.")
     if kind == "random":
         rng = generator(check_seed(seed), "random subspace")
-        return haar(fitted.method.visible(normal(rng, rank, fitted.d_model, like=fitted.mean)).T)
+        return haar(fitted.method.visible(gaussian(rng, rank, fitted.d_model).to(fitted.mean)).T)
     if kind == "steps":
         with live.running() as model:
             run = live.clean_steps(model, [block], prompts, steps)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pdsf_lens.arguments import Layers
 from pdsf_lens.decomposition import pca
-from pdsf_lens.decomposition.draws import signs
+from pdsf_lens.decomposition.draws import signs_like
 from pdsf_lens.decomposition.pca import after
 from pdsf_lens.decomposition.vectors import NOISE
 from pdsf_lens.live.fitted_model import FittedModel
@@ -120,4 +120,4 @@ def uncorrelated(cloud: Cloud, draws: Draws) -> Iterator[Rows]:
     """X with random signs: every entry keeps its size, and correlations are lost."""
     rows = cloud.axes.rows
     for rng in draws.streams("signs"):
-        yield rows * signs(rng, *rows.shape[1:]).to(rows)
+        yield rows * signs_like(rng, rows[0])

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,14 +41,14 @@ class Shortcuts:
         share_passes: passes may be split, shared between rows and started above the first block.
         unwrap, sdpa: a bridge's wrappers are left out, and attention runs through SDPA.
         onednn: linear layers run on oneDNN.
-        record: puts a recorded decode step in the place of a stream.
+        stepper: gives what decodes in the place of a stream, or None where nothing pays.
     """
 
     share_passes: bool = False
     unwrap: bool = False
     sdpa: bool = False
     onednn: bool = False
-    record: Callable[..., AbstractContextManager[Any]] | None = None
+    stepper: Callable[..., Any] | None = None
 
 
 class Model(ABC):
@@ -67,6 +66,8 @@ class Model(ABC):
     """Whether what is written at `resid_mid` also goes past the MLP."""
     unwrappable: Any = False
     takes_sdpa: Any = False
+    watches_overflow: Any = False
+    """Whether each pass is checked for attention scores that overflow."""
     logit_scale = 1.0
     """What the model multiplies the unembedding's output by. The self-check measures it."""
     rope_switch: int | None = None
@@ -121,9 +122,19 @@ class Model(ABC):
 
     @abstractmethod
     def through_blocks(
-        self, tokens: Tensor, mask: Tensor, cache: Cache, taps: Taps, entry: KnownResid | None
+        self,
+        tokens: Tensor,
+        mask: Tensor,
+        cache: Cache,
+        taps: Taps,
+        entry: KnownResid | None,
+        last: int,
     ) -> Resid:
-        """`run`, with the taps on the blocks' outputs."""
+        """`run`, with the taps on the blocks' outputs and without counting the new positions."""
+
+    @abstractmethod
+    def ignores_gaps(self, width: int) -> bool:
+        """Whether masked positions inside rows this wide change nothing, as padding does not."""
 
     def run(
         self,
@@ -132,19 +143,29 @@ class Model(ABC):
         cache: Cache,
         taps: Taps,
         entry: KnownResid | None = None,
+        last: int | None = None,
     ) -> Resid:
-        """The last block's `resid_post` for the new tokens, whose keys and values are cached."""
+        """The `resid_post` of the `last` block for the new tokens, which are added to the cache."""
+        last = self.n_layers - 1 if last is None else last
         if self.site == POST:
-            return self.through_blocks(tokens, mask, cache, taps, entry)
+            resid = self.through_blocks(tokens, mask, cache, taps, entry, last)
+        else:
+            resid = self._tapped_inside(tokens, mask, cache, taps)
+        if isinstance(cache, KeyValues):
+            cache.length += tokens.shape[1]
+        return resid
+
+    def _tapped_inside(self, tokens: Tensor, mask: Tensor, cache: Cache, taps: Taps) -> Resid:
         inside = [taps_at(self, layer, tap) for layer, tap in taps.items() if layer != self.top]
         named = {name: tap for found in inside for name, tap in found.items()}
-        last = {self.n_layers - 1: taps[self.top]} if self.top in taps else {}
+        last = self.n_layers - 1
+        top = {last: taps[self.top]} if self.top in taps else {}
         with tapped(self.points, named, first=[name for name in named if name.endswith(POST)]):
-            return self.through_blocks(tokens, mask, cache, last, None)
+            return self.through_blocks(tokens, mask, cache, top, None, last)
 
-    def new_cache(self, capacity: int) -> Cache:
+    def new_cache(self, capacity: int, *, forgets: bool = False) -> Cache:
         """An empty cache for up to `capacity` positions."""
-        return KeyValues(capacity)
+        return KeyValues(capacity, forgets=forgets)
 
     def in_transformers(self, tokens: Int[Tensor, "1 pos"]) -> Resid | None:
         """The last block's output by Transformers' own code, where that can be had."""
@@ -251,12 +272,12 @@ class Model(ABC):
 
     def unembedded(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         """The output of the final norm and the unembedding, in float32."""
-        normed = self.final_norm(resid.to(self.head_device, self.dtype)[:, None])
-        return self._unembed(normed)[:, 0].float().to(self.device)
+        logits = self._unembed(resid.to(self.head_device, self.dtype)[:, None])
+        return logits[:, 0].float().to(self.device)
 
-    def _unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
+    def _unembed(self, resid: Resid) -> Float[Tensor, "row 1 d_vocab"]:
         with matmuls(self.shortcuts.onednn):
-            return self.unembedding(normed)
+            return self.unembedding(self.final_norm(resid))
 
     def logits(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         """Next-token logits in float32, from the last block's `resid_post`."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 import transformers
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
@@ -18,11 +19,16 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import EIGHT_BIT, Model, Shortcuts
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
+from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.onednn import matmuls
+from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, supports_sdpa, unwrapped
 from pdsf_lens.models.modules import replica
 from pdsf_lens.models.self_check import refuse_known_faults
 from pdsf_lens.models.taps import Arrived, KnownResid, Resid, Taps, last_output
+
+# What configurations call a limit on how far back attention looks.
+WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 class _CacheLayer(DynamicLayer):
@@ -127,9 +133,9 @@ class Bridged(Model):
     def generate_inputs(self, tokens: Tensor, mask: Tensor) -> dict[str, Any]:
         return {"prepend_bos": False, "attention_mask": mask.long()}
 
-    def new_cache(self, capacity: int) -> Cache:
+    def new_cache(self, capacity: int, *, forgets: bool = False) -> Cache:
         return (
-            KeyValues(capacity)
+            KeyValues(capacity, forgets=forgets)
             if self.shortcuts.share_passes
             else _OwnCache(config=self.inner.config)
         )
@@ -145,17 +151,28 @@ class Bridged(Model):
     def takes_sdpa(self) -> bool:
         return self.unwrappable and supports_sdpa(self.inner, self.module.blocks)
 
-    def has_fixed_shapes(self, capacity: int) -> bool:
-        """Whether every decode step over this many positions can have the same shapes."""
-        window = getattr(self._config, "sliding_window", None) or capacity
-        return capacity <= window and "position_ids" in self._takes and not self.rope_switch
+    def ignores_gaps(self, width: int) -> bool:
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        by_length = rope.get("rope_type") in ("dynamic", "longrope")
+        window = min(getattr(self._config, name, None) or self.context for name in WINDOWS)
+        return (
+            self._is_standard
+            and "position_ids" in self._takes
+            and width <= window
+            and not by_length
+        )
+
+    @cached_property
+    def _is_standard(self) -> bool:
+        """Whether the model makes its masks, and calls attention, in Transformers' usual way."""
+        return getattr(self.inner, "_supports_attention_backend", False)
 
     def _replica(self) -> nn.Module:
         """The model with gates, copied only along the way from its root to its blocks."""
         unwrap, config = self.shortcuts.unwrap, copy.deepcopy(self._config)
         config.output_attentions = config.output_hidden_states = False
         if self.shortcuts.sdpa:
-            config._attn_implementation = "sdpa"
+            config._attn_implementation = fusing.ATTENTION if self._is_standard else "sdpa"
         configs = {id(self._config): config}
         onednn = self.shortcuts.onednn and not unwrap  # unwrapped layers call it themselves
         gates = nn.ModuleList(
@@ -181,19 +198,38 @@ class Bridged(Model):
         cache: Cache,
         taps: Taps,
         entry: KnownResid | None,
+        last: int,
     ) -> Resid:
+        ours, new = isinstance(cache, KeyValues), tokens.shape[1]
+        if ours and new == 1 and self.ignores_gaps(mask.shape[1]):
+            # Transformers would wait for the device while it builds this mask.
+            added = torch.where(mask, *self._mask_values)[:, None, None]
+            position = mask[:, :-1].sum(dim=-1, keepdim=True)
+            return self.segment(tokens, added, position, cache, taps, entry, last)
         ones = mask.long()
-        positions = (ones.cumsum(dim=-1) - 1).clamp_min(0)[:, -tokens.shape[1] :]
-        if isinstance(cache, KeyValues):
-            resid = self.segment(tokens, ones, positions, cache, taps, entry, self.n_layers - 1)
-            cache.length += tokens.shape[1]
-            return resid
+        positions = (ones.cumsum(dim=-1) - 1).clamp_min(0)[:, -new:]
+        if ours:
+            return self.segment(tokens, ones, positions, cache, taps, entry, last)
         inputs = self._inputs(ones, positions, cache) | {"output_attentions": False}
         with matmuls(self.shortcuts.onednn):
-            resid = last_output(partial(self.module, tokens, **inputs), self.module.blocks, taps)
+            resid = last_output(
+                partial(self.module, tokens, **inputs), self.module.blocks, taps, last
+            )
         if self.ordinary and cache.get_seq_length() != mask.shape[1]:  # type: ignore[attr-defined]
             raise self.unsupported("its key-value cache stays empty. Use transformers>=5.9,<5.24")
         return resid
+
+    @cached_property
+    def _mask_values(self) -> tuple[Tensor, ...]:
+        values = [0, torch.finfo(self.dtype).min]
+        return torch.tensor(values, dtype=self.dtype, device=self.device).unbind()
+
+    def _unembed(self, resid: Resid) -> Tensor:
+        return self._bare_head(resid) if self.shortcuts.unwrap else super()._unembed(resid)
+
+    @cached_property
+    def _bare_head(self) -> nn.Module:
+        return nn.Sequential(unwrapped(self.final_norm, {}), unwrapped(self.unembedding, {}))
 
     def _inputs(self, mask: Tensor, positions: Tensor, cache: Any) -> dict[str, Any]:
         inputs = {"attention_mask": mask, "past_key_values": cache, "use_cache": True}
@@ -205,23 +241,26 @@ class Bridged(Model):
             return None
         inner = bare(self.inner)
         blocks = inner.get_submodule(self.module.real_components["blocks"][0])
-        return last_output(partial(inner, tokens, output_attentions=False), blocks, {})
+        return last_output(
+            partial(inner, tokens, output_attentions=False), blocks, {}, self.n_layers - 1
+        )
 
     def segment(
         self,
         tokens: Int[Tensor, "row new"],
         mask: Tensor,
         positions: Int[Tensor, "row new"],
-        cache: KeyValues,
+        cache: Any,
         taps: Taps,
         entry: KnownResid | None,
         last: int,
     ) -> Resid:
         """The `resid_post` of block `last`, running only the blocks after the entry."""
-        if (shortcuts := replace(self.shortcuts, record=None)) not in self._replicas:
+        if (shortcuts := replace(self.shortcuts, stepper=None)) not in self._replicas:
             self._replicas[shortcuts] = self._replica()
         layers = [_CacheLayer(cache, layer) for layer in range(self.n_layers)]
         inputs = self._inputs(mask, positions, transformers.Cache(layers=layers))
+        inputs |= {"shared_prompts": cache} if isinstance(cache, SharedPrompts) else {}
         route = self._route
         route.taps, route.entry, route.last = taps, entry, last
         try:

@@ -67,7 +67,7 @@ def capture_positions(
 
         taps = {layer: partial(keep, layer) for layer in {*layers, model.top}}
         tokens, mask = pad(model, [ids[p] for p in prompts.tolist()])
-        model.run(tokens, mask, model.new_cache(tokens.shape[1]), taps)
+        model.run(tokens, mask, model.new_cache(tokens.shape[1], forgets=True), taps)
         check_finite(states, prompts[rows])
         numbers = np.concatenate([starts[p] + np.arange(counts[p]) for p in prompts])
         return numbers, torch.stack([states[layer] for layer in layers]), states[model.top]
@@ -99,8 +99,11 @@ def rank_tokens(model: Model, final: Float[Tensor, "row d_model"]) -> Int[Tensor
     ranked = []
     for rows in final.split(logit_rows(model)):
         logits = model.logits(rows)
-        best, worst = logits.argmax(dim=-1), logits[:, : len(model.tokenizer)].argmin(dim=-1)
-        second = logits.scatter(-1, best[:, None], -torch.inf).argmax(dim=-1)
+        best, worst = (
+            logits.max(dim=-1).indices,
+            logits[:, : len(model.tokenizer)].min(dim=-1).indices,
+        )
+        second = logits.scatter(-1, best[:, None], -torch.inf).max(dim=-1).indices
         top = torch.stack([best, second], dim=-1)
         ranked.append(torch.cat([_untie(model, rows, top, logits), worst[:, None]], dim=-1).T)
     return torch.cat(ranked, dim=1)

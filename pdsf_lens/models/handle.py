@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.backends import cuda
 
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.fast.choice import choose
@@ -47,6 +48,9 @@ def running(model: Model) -> Iterator[Model]:
             module.training = False
         if any(vars(m).get("_compiled_call_impl") or "_orig_mod" in m._modules for m in modules):
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # which heeds our taps
+        if model.device.type == "cuda":  # cuDNN's attention plans anew for every length of cache
+            stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
         stack.enter_context(torch.no_grad())
         choose(model)
         yield model

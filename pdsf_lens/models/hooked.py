@@ -47,6 +47,7 @@ class Hooked(Model):
         super().__init__(module, site)
         if self.cfg.attention_dir != "causal":
             raise self.unsupported("its attention is not causal")
+        self.watches_overflow = self.coarsest_dtype == torch.float16
 
     @cached_property
     def processed(self) -> bool:
@@ -80,10 +81,11 @@ class Hooked(Model):
             "Remove it from the prompt, or use lens.generate."
         )
 
-    def _unembed(self, normed: Float[Tensor, "row 1 d_model"]) -> Float[Tensor, "row 1 d_vocab"]:
+    def _unembed(self, resid: Resid) -> Float[Tensor, "row 1 d_vocab"]:
         if not self.shortcuts.share_passes:
-            return super()._unembed(normed)
-        return linear(normed, self.module.W_U.T, self.module.b_U)  # the module copies W_U each call
+            return super()._unembed(resid)
+        weight, bias = self.module.W_U.T, self.module.b_U  # the module would copy W_U at each call
+        return linear(self.final_norm(resid), weight, bias)
 
     def through_blocks(
         self,
@@ -92,6 +94,7 @@ class Hooked(Model):
         cache: Cache,
         taps: Taps,
         entry: KnownResid | None,
+        last: int,
     ) -> Resid:
         assert isinstance(cache, KeyValues)
         model, ones, start = self.module, mask.long(), tokens
@@ -105,10 +108,14 @@ class Hooked(Model):
             model, start, past_kv_cache=_HookedCache(cache, ones, self.cfg), **options
         )
         with matmuls(self.shortcuts.onednn), self._refusing_overflow(mask[:, cache.length :]):
-            at_top = entry is not None and entry[0] == self.n_layers - 1
-            resid = start if at_top else last_output(forward, model.blocks, taps)
-        cache.length += tokens.shape[1]
-        return resid
+            there = entry is not None and entry[0] == last
+            return start if there else last_output(forward, model.blocks, taps, last)
+
+    def ignores_gaps(self, width: int) -> bool:
+        by_column = ("use_logn_attn", "use_dynamic_ntk_rope")
+        unusual = any(getattr(self.cfg, name, False) for name in by_column)
+        alibi = self.cfg.positional_embedding_type == "alibi"
+        return width <= (self.cfg.window_size or self.context) and not (alibi or unusual)
 
     @contextmanager
     def _refusing_overflow(self, real: Bool[Tensor, "row new"]) -> Iterator[None]:
@@ -121,7 +128,7 @@ class Hooked(Model):
                 lost.append((empty & real).any())
 
         with ExitStack() as stack:
-            for block in self.module.blocks if self.coarsest_dtype == torch.float16 else ():
+            for block in self.module.blocks if self.watches_overflow else ():
                 if (point := getattr(block.attn, "hook_pattern", None)) is not None:
                     stack.enter_context(point.register_forward_hook(pdsf_tap))
             yield

@@ -46,9 +46,10 @@ def tapped(
         yield
 
 
-def last_output(forward: Callable[[], Any], blocks: Sequence[nn.Module], taps: Taps) -> Resid:
-    """Make the model's own forward pass with the taps, and end it after the last block."""
-    last = len(blocks) - 1
+def last_output(
+    forward: Callable[[], Any], blocks: Sequence[nn.Module], taps: Taps, last: int
+) -> Resid:
+    """Make the model's own forward pass with the taps, and end it after the `last` block."""
 
     def arrive(resid: Resid) -> Resid:
         raise Arrived(taps[last](resid) if last in taps else resid)

@@ -44,7 +44,10 @@ class Sketch:
             return cls(weakref.ref(weight), total.double()[None], total.new_zeros(0))
         width = weight.shape[-1] if weight.ndim > 1 else 1
         rows = weight.detach().reshape(-1, width if weight.numel() >= MIN_ROWS * width else 1)
-        probe, step = _probe(rows.shape[1], rows.device), max(1, SLICE // rows.shape[1])
+        probe, step = (
+            _probe(rows.shape[1], rows.device),
+            max(1, SLICE * (1 if rows.is_cpu else 8) // rows.shape[1]),
+        )
         pieces = [rows] if rows.dtype == torch.float32 else rows.split(step)
         product = torch.cat([linear(probe[None], piece.float())[0] for piece in pieces])
         sample = rows[:: max(1, rows.numel() // SAMPLE)].clone()

@@ -16,14 +16,16 @@ T = TypeVar("T")
 # A CPU is as fast at a few hundred rows as at any more, and these fit in about this much.
 CPU_BYTES = 2**31
 # New tokens per pass. On a CPU, larger passes only fall out of the processor's caches.
-PASS_TOKENS = {"cpu": 1024, "accelerator": 16384}
+CPU_TOKENS = 1024
+# Elsewhere, this many numbers in the residual stream keep the device busy.
+PASS_NUMBERS = 2**24
 # A batch ends where its rows would be more than half padding, give or take this many tokens.
 PADDING_SLACK = 32
 
 
 def pass_tokens(model: Model) -> int:
     """How many new tokens, over all rows, one pass should take."""
-    return PASS_TOKENS["cpu" if model.device.type == "cpu" else "accelerator"]
+    return CPU_TOKENS if model.device.type == "cpu" else PASS_NUMBERS // model.d_model
 
 
 def window_width(model: Model, rows: int) -> int:

@@ -1,7 +1,8 @@
 """The decode loop: every condition of every prompt in one cached batch."""
 
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,13 +11,23 @@ from torch import Tensor
 
 from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.engine.passes import Callbacks, Chooser, Pass, Rows, bind, greedy
-from pdsf_lens.models.engine.streams import Batch, Stream
+from pdsf_lens.models.engine.streams import Batch
+from pdsf_lens.models.taps import Resid, Taps
 from pdsf_lens.models.tokenizing import stop_tokens
 
 # Asking which rows have finished makes the host wait for an accelerator, so it asks less often.
-CHECK_EVERY = {"cpu": 1, "accelerator": 8}
-# Dropping rows copies the cache, which pays once this share of them has finished.
-DROP_SHARE = 0.25
+CHECK_EVERY = {"cpu": 1, "accelerator": 16}
+
+
+class Stepper(Protocol):
+    """A `Stream`, or a fast path that stands in for one."""
+
+    @property
+    def drop_share(self) -> float: ...
+
+    def advance(self, tokens: Int[Tensor, "row 1"], taps: Taps) -> Resid: ...
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -32,14 +43,14 @@ class Decoded:
 
     def live(self) -> Bool[Tensor, "row step"]:
         """The steps at which each row had not yet finished."""
-        steps = np.arange(self.tokens.shape[1])
-        return torch.from_numpy(steps < self.lengths[:, None]).to(self.tokens.device)
+        steps = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        return steps < torch.from_numpy(self.lengths).to(steps)[:, None]
 
 
-def shrink(rows: Rows, ends: Indices, step: int, streams: list[Stream]) -> Rows:
+def shrink(rows: Rows, ends: Indices, step: int, streams: Sequence[Stepper]) -> Rows:
     """The rows with new ends, and without the finished ones if enough of them are."""
     live = np.flatnonzero(ends > step)
-    if len(live) > (1 - DROP_SHARE) * len(ends) or not streams or not len(live):
+    if not 0 < len(live) <= (1 - streams[0].drop_share) * len(ends):
         return rows if np.array_equal(ends, rows.ends) else Rows(rows.ids, ends, rows.index)
     for stream in streams:
         stream.keep(torch.from_numpy(live).to(rows.index.device))
@@ -68,29 +79,30 @@ def decode(
     # Column 0 holds the prompt's last token, so each step reads one column and writes the next.
     tokens = batch.tokens[rows.index % n, -1:].repeat(1, steps + 1)
     touched = torch.zeros(copies * n, steps, dtype=torch.bool, device=device)
-    lengths = torch.full((copies * n,), steps, device=device)
-    stream = batch.fork(rows.index % n, steps, reread=reread)
-    twins = [batch.fork(rows.index % n, steps)] if foresee else []
+    prompts, faster = rows.index % n, model.shortcuts.stepper
+    stream = faster and faster(batch, prompts, steps, reread, sorted(callbacks))
+    streams = [stream or batch.fork(prompts, steps, reread)]
+    streams += [batch.fork(prompts, steps)] if foresee else []
     foreseen = torch.zeros_like(tokens[:, 1:]) if foresee else None
-    record = model.shortcuts.record
-    with record(stream, callbacks.keys(), steps) if record else nullcontext(stream) as runner:
-        droppable = [stream, *twins] if runner is stream else []
-        for step in range(steps):
-            fed = tokens[rows.index, step, None]
-            clean = None
-            if foreseen is not None:
-                clean = model.logits(twins[0].advance(fed, {})[:, 0]).argmax(dim=-1, keepdim=True)
-                foreseen[rows.index, step] = clean[:, 0]
-            at = Pass(rows, range(step, step + 1), fed, clean)
-            logits = model.logits(runner.advance(fed, bind(callbacks, at, touched))[:, 0])
-            chosen = tokens[:, step + 1]
-            chosen[rows.index] = choose(logits, rows.ids % n, np.full(len(rows.ids), step))
-            chosen[:] = torch.where(touched.any(dim=1), chosen, chosen[:n].repeat(copies))
-            lengths = torch.where(torch.isin(chosen, stops), lengths.clamp_max(step + 1), lengths)
-            batch.tick(1 / steps)
-            if (step + 1) % every == 0:
-                ends = lengths.cpu().numpy()[rows.ids]
-                if ends.max() <= step + 1:
-                    break
-                rows = shrink(rows, ends, step + 1, droppable)
-    return Decoded(tokens[:, 1:], lengths.cpu().numpy(), foreseen)
+
+    def lengths() -> Indices:
+        stopped = torch.isin(tokens[:, 1 : step + 2], stops).cpu().numpy()
+        return np.where(stopped.any(axis=1), stopped.argmax(axis=1) + 1, steps)
+
+    for step in range(steps):
+        fed, clean = tokens[rows.index, step, None], None
+        if foreseen is not None:
+            clean = model.logits(streams[1].advance(fed, {})[:, -1]).argmax(dim=-1, keepdim=True)
+            foreseen[rows.index, step] = clean[:, 0]
+        at = Pass(rows, range(step, step + 1), fed, clean)
+        logits = model.logits(streams[0].advance(fed, bind(callbacks, at, touched))[:, -1])
+        chosen = tokens[:, step + 1]
+        chosen[rows.index] = choose(logits, prompts[rows.index], step)
+        torch.where(touched.any(dim=1), chosen, chosen[prompts], out=chosen)
+        batch.tick(1 / steps)
+        if (step + 1) % every == 0 and step + 1 < steps:
+            ends = lengths()[rows.ids]
+            if ends.max() <= step + 1:
+                break
+            rows = shrink(rows, ends, step + 1, streams)
+    return Decoded(tokens[:, 1:], lengths(), foreseen)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,13 +50,13 @@ class Pass:
 
 Callback = Callable[[Resid, Pass], Resid]
 Callbacks = Mapping[int, Callback]
-Chooser = Callable[[Float[Tensor, "n d_vocab"], Indices, Indices], Int[Tensor, "n"]]
+Chooser = Callable[[Float[Tensor, "n d_vocab"], Int[Tensor, "n"], Any], Int[Tensor, "n"]]
 """Picks tokens from logits, given each one's prompt in the batch and its step."""
 
 
-def greedy(logits: Float[Tensor, "n d_vocab"], prompts: Indices, steps: Indices) -> Tensor:
+def greedy(logits: Float[Tensor, "n d_vocab"], prompts: Tensor, steps: Any) -> Tensor:
     """The most likely token."""
-    return logits.argmax(dim=-1)
+    return logits.max(dim=-1).indices  # on a CPU, faster than argmax
 
 
 def bind(callbacks: Callbacks, at: Pass, touched: Bool[Tensor, "row step"]) -> Taps:
@@ -68,7 +69,9 @@ def bind(callbacks: Callbacks, at: Pass, touched: Bool[Tensor, "row step"]) -> T
     def tap(callback: Callback, resid: Resid) -> Resid:
         result = callback(resid, at)
         if result is not resid:
-            changed = (result != resid).any(dim=-1).cumsum(dim=-1)[:, -len(at.steps) :] > 0
+            changed = (result != resid).any(dim=-1)
+            if changed.shape[1] > 1:  # a change at one position reaches all later ones
+                changed = changed.cumsum(dim=-1)[:, -len(at.steps) :] > 0
             touched[at.rows.index, at.steps.start : at.steps.stop] |= changed.to(touched.device)
         return result
 

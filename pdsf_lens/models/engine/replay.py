@@ -73,7 +73,8 @@ def _score(
             after = read(logits.clone(), row % n, step).cpu().numpy()
             found.values[row, step] = np.where(edited, after, before)
         clean = clean.log_softmax(dim=-1)
-        changed = baseline.choose(logits, row % n, step) != baseline.decoded.tokens[row % n, step]
+        where = torch.from_numpy(np.stack([row % n, step])).to(model.device)
+        changed = baseline.choose(logits, *where) != baseline.decoded.tokens[*where]
         gaps = clean[shared].sub_(logits.log_softmax(dim=-1))
         kl = gaps.mul_(clean.exp_()[shared]).sum(dim=-1).clamp_min(0).cpu().numpy()
         found.kl[row, step] = np.where(edited, kl, 0)
@@ -100,7 +101,7 @@ def replay(
     model, n, steps = batch.model, len(batch), decoded.tokens.shape[1]
     rows = Rows.of(np.arange(copies * n), np.tile(decoded.lengths, copies), model.device)
     lowest = min(callbacks) if model.shortcuts.share_passes else -1
-    stream = batch.fork(rows.index % n, steps, reread=reread, above=lowest)
+    stream = batch.fork(rows.index % n, steps, reread, range(lowest + 1, model.n_layers))
     touched = torch.zeros(copies * n, steps, dtype=torch.bool, device=model.device)
     found = Replayed(
         np.full(copies * n, NEVER), *np.full((3, copies * n, steps), np.nan, np.float32)
@@ -117,7 +118,7 @@ def replay(
             earlier = baseline.earlier[lowest]
             earlier = earlier[window[0], earlier.shape[1] - (0 if step else reread) :]
             entry = lowest, torch.cat([earlier, baseline.states[lowest][window]], dim=1)
-        final = stream.advance(fed[window], bind(callbacks, at, touched), entry)
+        final = stream.advance(fed[window], bind(callbacks, at, touched), entry)[:, step - stop :]
         _score(baseline, final, at, touched, found, read, stop_early=stop_early)
         step = stop
         diverged = stop_early & (found.first[rows.ids] < NEVER)

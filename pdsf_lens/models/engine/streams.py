@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from pdsf_lens.progress import progress
 
 # A shorter shared opening saves less than its own pass costs.
 MIN_OPENING = 8
+# Attention kernels pad a mask whose width is no multiple of this, at every layer.
+ALIGNMENT = 16
 T = TypeVar("T")
 
 
@@ -39,19 +41,24 @@ class Stream:
     cache: Cache
     mask: Bool[Tensor, "row pos"]
     unread: Int[Tensor, "row pos"] | None = None
+    # Dropping rows copies the cache, which pays once this share of them has finished.
+    drop_share: ClassVar[float] = 0.25
 
     def advance(
-        self, tokens: Int[Tensor, "row new"], taps: Taps, entry: KnownResid | None = None
-    ) -> Float[Tensor, "row new d_model"]:
-        """Feed real tokens to every row, and return the last block's output for them."""
-        new = tokens.shape[1]
-        self.mask = F.pad(self.mask, (0, new), value=True)
+        self,
+        tokens: Int[Tensor, "row new"],
+        taps: Taps,
+        entry: KnownResid | None = None,
+        last: int | None = None,
+    ) -> Resid:
+        """Feed real tokens to every row, after any unread ones. The rest is as in `Model.run`."""
+        self.mask = F.pad(self.mask, (0, tokens.shape[1]), value=True)
         if self.unread is not None:
             tokens, self.unread = torch.cat([self.unread, tokens], dim=1), None
-        return self.model.run(tokens, self.mask, self.cache, taps, entry)[:, -new:]
+        return self.model.run(tokens, self.mask, self.cache, taps, entry, last)
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
-        """Drop all other rows."""
+        """Go on with these rows."""
         self.cache.keep(rows)
         self.mask = self.mask[rows]
 
@@ -79,13 +86,22 @@ class Batch:
         """The last block's output."""
         return self.states[self.model.top]
 
+    def capacity(self, steps: int) -> int:
+        """How many positions a stream's cache has for this many steps."""
+        return -(-(self.tokens.shape[1] - 1 + steps) // ALIGNMENT) * ALIGNMENT
+
     def fork(
-        self, prompts: Int[Tensor, "row"], steps: int, *, reread: int = 0, above: int = -1
+        self,
+        prompts: Int[Tensor, "row"],
+        steps: int,
+        reread: int = 0,
+        layers: range | None = None,
+        room: int = 0,
     ) -> Stream:
         """A stream with a row per entry of `prompts`, about to read the prompt's last token.
 
         The `reread` positions before that are read again, and on the plain path all are. The rest
-        of the prompt comes from the cache, for the layers after `above`.
+        of the prompt comes from the cache, for all `layers` or some. There is `room` for more rows.
         """
         known, mask = self.tokens.shape[1] - 1, self.mask[prompts, :-1]
         if self.cache is None:
@@ -93,16 +109,19 @@ class Batch:
             return Stream(self.model, cache, mask, self.tokens[prompts, :-1])
         kept = max(0, known - reread)
         unread = self.tokens[prompts, kept:-1] if reread else None
-        return Stream(
-            self.model, self.cache.fork(prompts, kept, known + steps, above), mask, unread
-        )
+        layers = range(self.model.n_layers) if layers is None else layers
+        cache = self.cache.fork(prompts, kept, self.capacity(steps), layers, room)
+        return Stream(self.model, cache, mask, unread)
 
 
 class BatchReader:
-    """Reads batches of prompts. The opening that all of them share is computed once."""
+    """Reads batches of prompts. The opening that all of them share is computed once.
 
-    def __init__(self, model: Model, ids: Sequence[Ids]) -> None:
-        self.model, self.ids = model, ids
+    Keys and values are kept only if the batches are to be `continued`.
+    """
+
+    def __init__(self, model: Model, ids: Sequence[Ids], *, continued: bool = False) -> None:
+        self.model, self.ids, self._continued = model, ids, continued
         shared = len(os.path.commonprefix([row[:-1] for row in ids]))
         pays = len(ids) > 1 and shared >= MIN_OPENING and not model.past_switch(max(map(len, ids)))
         self.shared = shared if pays and model.shortcuts.share_passes else 0
@@ -114,6 +133,7 @@ class BatchReader:
         """Read what is not yet cached, some columns at a time."""
         passes = -(-len(tokens) * (tokens.shape[1] - cache.length) // pass_tokens(self.model))
         passes = 1 if self.model.past_switch(tokens.shape[1]) else passes
+        cache.forgets &= passes == 1
         for columns in tokens[:, cache.length :].chunk(passes, dim=1):
             end = cache.length + columns.shape[1]
             self.model.run(columns, mask[:, :end], cache, taps if end == mask.shape[1] else {})
@@ -160,10 +180,11 @@ class BatchReader:
         taps = {layer: partial(keep, layer) for layer in sorted({*layers, model.top})}
         cache = None
         if model.shortcuts.share_passes:
-            cache = self._opening.shifted((~mask).sum(dim=1), tokens.shape[1])
+            padding = (~mask).sum(dim=1)
+            cache = self._opening.shifted(padding, tokens.shape[1], forgets=not self._continued)
             self._feed(tokens, mask, cache, taps)
         else:
-            model.run(tokens, mask, model.new_cache(tokens.shape[1]), taps)
+            model.run(tokens, mask, model.new_cache(tokens.shape[1], forgets=True), taps)
         check_finite(states, prompts)
         return Batch(model, prompts, tokens, mask, cache, states, tick)
 
@@ -185,7 +206,7 @@ def each_batch(
         rounded = max(PADDING_SLACK, 2 ** (len(given) - 1).bit_length())
         kinds.append(rounded if rounded <= model.room(len(prompt)) else len(given))
     most = max(map(len, steps)) if isinstance(steps, Sequence) else steps
-    reader = BatchReader(model, ids)
+    reader = BatchReader(model, ids, continued=True)
     return reader.each(work, lambda n: row_limit(model, n + most) // copies, title, kinds=kinds)
 
 

@@ -1,5 +1,6 @@
 """The one place that decides which fast paths a call takes. It decides anew at every call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -7,6 +8,7 @@ from weakref import WeakKeyDictionary
 from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
 from pdsf_lens.models.fast import cuda_graphs, onednn
+from pdsf_lens.models.fast.branching import branching
 from pdsf_lens.models.self_check import OwnPass, probe_tokens
 from pdsf_lens.models.sites import POST, check_writes
 
@@ -56,8 +58,7 @@ def choose(model: Model) -> None:
         check_writes(unhooked := model.unhooked(), probe_tokens(unhooked))
     elif fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
         if _passes(model, fast):
-            graphs = fast.sdpa and model.device.type in cuda_graphs.RECORDERS
-            model.shortcuts = replace(fast, record=cuda_graphs.recorded if graphs else None)
+            model.shortcuts = replace(fast, stepper=_stepper(model))
             return
         if _passes(model, plain):
             warn(
@@ -66,6 +67,13 @@ def choose(model: Model) -> None:
     if not _passes(model, plain):
         raise model.unsupported("cached decoding does not reproduce its forward pass")
     model.shortcuts = plain
+
+
+def _stepper(model: Model) -> Callable[..., Any] | None:
+    """Branching looks at every step's tokens, which an accelerator would have to wait for."""
+    if model.device.type in cuda_graphs.RECORDERS:
+        return cuda_graphs.recording if cuda_graphs.recordable(model) else None
+    return branching if model.device.type == "cpu" else None
 
 
 def _passes(model: Model, shortcuts: Shortcuts) -> bool:

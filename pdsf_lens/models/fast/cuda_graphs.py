@@ -1,50 +1,54 @@
 """Decode steps as CUDA graphs.
 
-With few rows, a GPU spends most of a step waiting for Python. A step of fixed shapes can be
-recorded once and replayed. It is recorded in segments that end at the tapped layers, so callbacks
-run between them as ordinary Python and any edit works.
+A GPU spends most of a step waiting for Python. A step of fixed shapes can be recorded once and
+replayed. It is recorded in segments that end at the tapped layers, so callbacks run between them as
+ordinary Python and any edit works.
+
+Shapes are fixed by reading the whole cache at every step. The new token is always its last column,
+and the columns that are not yet filled are masked, as padding is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
-from weakref import WeakKeyDictionary
+from itertools import chain
+from typing import Any, cast
+from weakref import WeakSet
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
 from pdsf_lens.errors import warn
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.cache import Heads, KeyValues
-from pdsf_lens.models.engine.streams import Stream
+from pdsf_lens.models.engine.streams import Batch, Stream
 from pdsf_lens.models.taps import Resid, Taps
-
-if TYPE_CHECKING:
-    from pdsf_lens.models.bridged import Bridged
 
 Segment = Callable[[], Resid]
 
-# With more rows the GPU is the bottleneck, and dropping finished rows is worth more.
-MAX_ROWS = 64
 # Recording costs a few steps, which a short generation would not win back.
 MIN_STEPS = 8
-# Capacities are rounded up to this, so that similar calls reuse a recording.
-BUCKET = 64
+# Dropping rows means recording again. Below this many, reading the weights takes longest anyway.
+BUSY_ROWS = 256
 
 
-def record_cuda_graph(segment: Segment) -> Segment:
+def record_cuda_graph(segment: Segment, device: torch.device) -> Segment:
     """Record `segment`, and check one replay against running it."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        expected = segment().float()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = segment()
+    own, side, graph = (
+        torch.cuda.current_stream(device),
+        torch.cuda.Stream(device),
+        torch.cuda.CUDAGraph(),
+    )
+    with torch.cuda.device(device), torch.cuda.stream(own):  # which a failed capture leaves unset
+        side.wait_stream(own)
+        with torch.cuda.stream(side):
+            expected = segment().float()
+        own.wait_stream(side)
+        with torch.cuda.graph(graph):
+            output = segment()
 
     def again() -> Resid:
         graph.replay()
@@ -55,90 +59,104 @@ def record_cuda_graph(segment: Segment) -> Segment:
     return again
 
 
-RECORDERS: dict[str, Callable[[Segment], Segment]] = {"cuda": record_cuda_graph}
-# Each model's latest recording with its key, or None once recording has failed.
-_KEPT: WeakKeyDictionary[Any, tuple[object, StaticStep] | None] = WeakKeyDictionary()
+RECORDERS: dict[str, Callable[[Segment, torch.device], Segment]] = {"cuda": record_cuda_graph}
+_FAILED: WeakSet[Any] = WeakSet()
 
 
-class _StaticKeyValues(KeyValues):
-    """A cache whose shapes never change: it writes at `cursor` and returns whole buffers."""
+def recordable(model: Model) -> bool:
+    """Experts have shapes that vary, and the others here wait for the device inside a step."""
+    experts = any("expert" in name for name in model.modules)
+    devices = {
+        p.device for m in model.modules.values() for p in m._parameters.values() if p is not None
+    }
+    placed = len(devices) > 1 or any("_hf_hook" in vars(m) for m in model.modules.values())
+    ruled_out = experts or placed or model.quantization or model.watches_overflow
+    return not ruled_out and model.module not in _FAILED
 
-    cursor: Int[Tensor, "1"]
+
+class _FixedKeyValues(KeyValues):
+    """Another cache's buffers, written at the `columns` and always read whole."""
+
+    def __init__(self, cache: KeyValues, rows: int, device: torch.device) -> None:
+        super().__init__(cache.capacity, cache.capacity - 1)
+        self.buffers = {layer: [b[:rows] for b in pair] for layer, pair in cache.buffers.items()}
+        self.columns = torch.tensor([cache.length, self.length], device=device)
+        for buffer in chain(*self.buffers.values()):
+            buffer[:, :, cache.length :] = 0  # a mask cannot hide a NaN
 
     def write(self, layer: int, keys: Heads, values: Heads) -> tuple[Heads, Heads]:
-        (all_keys, all_values), at = self.buffers[layer], self.cursor
-        return all_keys.index_copy_(2, at, keys), all_values.index_copy_(2, at, values)
+        for buffer, new in zip(self.buffers[layer], (keys, values), strict=True):
+            buffer.index_copy_(2, self.columns, new.expand(-1, -1, 2, -1))
+        return tuple(self.buffers[layer])  # type: ignore[return-value]
 
 
-class StaticStep:
-    """One decode step over fixed tensors, into which any stream of its shape can be loaded."""
+class FixedStep:
+    """A stream's next steps, recorded over tensors that stay where they are."""
 
-    def __init__(self, stream: Stream, cuts: list[int], capacity: int) -> None:
-        model, rows = cast("Bridged", stream.model), len(stream.mask)
-        zeros = partial(torch.zeros, device=model.device)
-        self.tokens, self.positions = (zeros(rows, 1, dtype=torch.long) for _ in range(2))
-        self.mask = zeros(rows, 1, 1, capacity, dtype=torch.bool)
-        self.cache = _StaticKeyValues(capacity)
-        self.cache.cursor = zeros(1, dtype=torch.long)
-        for layer, pair in cast(KeyValues, stream.cache).buffers.items():
-            self.cache.buffers[layer] = [
-                b.new_zeros(*b.shape[:2], capacity, b.shape[3]) for b in pair
-            ]
-        self.outputs = {cut: zeros(rows, 1, model.d_model, dtype=model.dtype) for cut in cuts}
-        self.mask[..., 0] = True  # recording runs the step, which must have something to attend to
-        run = partial(model.segment, self.tokens, self.mask, self.positions, self.cache, {})
-        entries = [None, *self.outputs.items()]
-        record = RECORDERS[model.device.type]
-        self.segments = {cut: record(partial(run, entries[i], cut)) for i, cut in enumerate(cuts)}
-
-    def load(self, stream: Stream) -> None:
-        """Take over where `stream` stands."""
-        length = stream.mask.shape[1]
-        self.mask.zero_()[:, 0, 0, :length] = stream.mask
-        self.positions.copy_(stream.mask.sum(dim=1, keepdim=True))
-        self.cache.cursor.fill_(length)
-        for layer, pair in cast(KeyValues, stream.cache).buffers.items():
-            for own, source in zip(self.cache.buffers[layer], pair, strict=True):
-                own.zero_()[:, :, :length] = source[:, :, :length]
+    def __init__(self, stream: Stream, tapped: Sequence[int]) -> None:
+        model, (rows, known) = stream.model, stream.mask.shape
+        self.stream, self.growing = stream, cast(KeyValues, stream.cache)
+        self.cache = _FixedKeyValues(self.growing, rows, model.device)
+        self.mask = F.pad(stream.mask, (0, self.cache.capacity - known))
+        self.mask[:, -1] = True
+        zeros = partial(torch.zeros, rows, 1, device=model.device)
+        cuts = sorted({*tapped, model.n_layers - 1})
+        self.tokens = zeros(dtype=torch.long)
+        self.outputs = {cut: zeros(model.d_model, dtype=model.dtype) for cut in cuts}
+        run = partial(model.through_blocks, self.tokens, self.mask, self.cache, {})
+        record, entries = RECORDERS[model.device.type], [None, *self.outputs.items()]
+        self.segments = {
+            cut: record(partial(run, entries[i], cut), model.device) for i, cut in enumerate(cuts)
+        }
 
     def advance(self, tokens: Int[Tensor, "row 1"], taps: Taps) -> Resid:
-        """Feed one token to every row."""
+        """Feed one token to every row, and keep the stream in step."""
         self.tokens.copy_(tokens)
-        self.mask.index_fill_(-1, self.cache.cursor, True)
         for layer, segment in self.segments.items():
             output = taps[layer](segment()) if layer in taps else segment()
             resid = self.outputs[layer].copy_(output)
-        self.cache.cursor += 1
-        self.positions += 1
+        self.mask[:, self.growing.length] = True
+        self.cache.columns[0] += 1
+        self.growing.length += 1
+        self.stream.mask = self.mask[:, : self.growing.length]
         return resid
 
 
-@contextmanager
-def recorded(stream: Stream, tapped: Collection[int], steps: int) -> Iterator[Stream | StaticStep]:
-    """A recorded step in the stream's place where that can pay, and otherwise the stream."""
-    model, (rows, known) = stream.model, stream.mask.shape
-    capacity = -(-(known + steps) // BUCKET) * BUCKET
-    suits = rows <= MAX_ROWS and steps >= MIN_STEPS and stream.unread is None
-    failed = _KEPT.get(model.module, ()) is None
-    if failed or not (suits and cast("Bridged", model).has_fixed_shapes(capacity)):
-        yield stream
-        return
-    cuts = sorted({*tapped, model.n_layers - 1})
-    pointers = [p.data_ptr() for root in model.roots for p in root.parameters()]
-    key = rows, capacity, cuts, pointers, model.signature
-    kept = _KEPT.pop(model.module, None)  # taken out while in use, in case a callback decodes too
-    if kept is None or kept[0] != key:
-        try:
-            with torch.cuda.device(model.device if model.device.type == "cuda" else -1):
-                kept = key, StaticStep(stream, cuts, capacity)
-        except torch.OutOfMemoryError:
-            raise  # for the batch to be halved, which says nothing of a smaller recording
-        except RuntimeError as error:  # such as a mixture of experts, whose shapes vary
-            warn(f"Steps of {model.name} cannot be recorded, so they run more slowly: {error}")
-            kept = None
-    try:
-        if kept is not None:
-            kept[1].load(stream)
-        yield stream if kept is None else kept[1]
-    finally:
-        _KEPT[model.module] = kept
+class Recording:
+    """A stream whose steps are replayed, once it has read its prompts."""
+
+    def __init__(self, stream: Stream, tapped: Sequence[int]) -> None:
+        self.stream, self.tapped = stream, tapped
+        self.step: FixedStep | None = None
+
+    @property
+    def drop_share(self) -> float:
+        """The share of finished rows at which it pays to record again without them."""
+        return 0.5 if len(self.stream.mask) > BUSY_ROWS else 1
+
+    def advance(self, tokens: Int[Tensor, "row 1"], taps: Taps) -> Resid:
+        """Feed one token to every row."""
+        model = self.stream.model
+        if self.step is None and self.stream.unread is None and model.module not in _FAILED:
+            try:
+                self.step = FixedStep(self.stream, self.tapped)
+            except torch.OutOfMemoryError:
+                raise  # for the batch to be halved
+            except RuntimeError as error:
+                warn(f"Steps of {model.name} cannot be recorded, so they run more slowly: {error}")
+                _FAILED.add(model.module)
+        return (self.step or self.stream).advance(tokens, taps)
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        """Go on with these rows."""
+        self.step = None
+        self.stream.keep(rows)
+
+
+def recording(
+    batch: Batch, prompts: Int[Tensor, "row"], steps: int, reread: int, tapped: Sequence[int]
+) -> Recording | None:
+    """A stream that records its step, where that is right and can pay."""
+    if steps < MIN_STEPS or not batch.model.ignores_gaps(batch.capacity(steps)):
+        return None
+    return Recording(batch.fork(prompts, steps, reread), tapped)

@@ -1,7 +1,7 @@
-"""Linear layers on oneDNN.
+"""Linear layers on a CPU, by whichever kernel is fastest there.
 
-In float32 on an x86 CPU, torch's default matrix product can be several times slower than the
-oneDNN kernel that ships in the same wheel. Everywhere else this is torch's own `linear`.
+In float32 on a CPU with AVX-512, torch's default matrix product can be several times slower than
+the oneDNN kernel that ships in the same wheel. With AVX2 alone, the default is the faster one.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 AVAILABLE = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+# For so few rows, the default kernel is faster with the weight on the left.
+FEW_ROWS = range(2, 5)
 _default = F.linear
 
 
@@ -27,18 +29,16 @@ def linear(
     weight: Float[Tensor, "d_out d_in"],
     bias: Float[Tensor, "d_out"] | None = None,
 ) -> Float[Tensor, "*batch d_out"]:
-    """`torch.nn.functional.linear`, without gradients where oneDNN runs it."""
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2
-    if (
-        AVAILABLE
-        and plain
-        and input.is_cpu
-        and input.dtype == weight.dtype == torch.float32
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-        and (bias is None or bias.is_contiguous())
-        and not torch.is_grad_enabled()
-    ):
+    """`torch.nn.functional.linear`."""
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2 and input.is_cpu
+    if not (plain and input.dtype == weight.dtype == torch.float32) or torch.is_grad_enabled():
+        return _default(input, weight, bias)
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    if AVAILABLE and dense and (bias is None or bias.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    if input.shape[:-1].numel() in FEW_ROWS and weight.is_contiguous():
+        output = (weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], -1)
+        return output if bias is None else output.add_(bias)
     return _default(input, weight, bias)
 
 

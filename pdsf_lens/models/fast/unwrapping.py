@@ -11,6 +11,7 @@ from torch import nn
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 from transformers.pytorch_utils import Conv1D
 
+from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.onednn import Linear
 from pdsf_lens.models.modules import replica
 
@@ -25,6 +26,7 @@ TRANSPARENT = BLOCKS | {
     "NormalizationBridge",
     "PositionEmbeddingsAttentionBridge",
     "RMSNormalizationBridge",
+    "UnembeddingBridge",
 }
 
 
@@ -38,6 +40,8 @@ def unwrapped(module: Any, configs: dict[int, Any], *, unwrap: bool = True) -> n
         return Linear(module.weight, module.bias)
     if type(module) is Conv1D:
         return Linear(module.weight.T, module.bias)
+    if unwrap and fusing.is_rms_norm(module):
+        return fusing.rms_norm(module)
     children = {
         name: unwrapped(child, configs, unwrap=unwrap)
         for name, child in module._modules.items()
@@ -46,7 +50,7 @@ def unwrapped(module: Any, configs: dict[int, Any], *, unwrap: bool = True) -> n
     copy = replica(module, children)
     if id(vars(copy).get("config")) in configs:
         vars(copy)["config"] = configs[id(copy.config)]
-    return copy
+    return fusing.with_quick_rotation(copy) if unwrap else copy
 
 
 def bare(module: Any) -> Any:

@@ -1,0 +1,94 @@
+"""Fewer operators in an unwrapped block: for its norms, its rotary embedding and its attention."""
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from pdsf_lens.models.engine.cache import Heads
+
+ATTENTION = "pdsf_lens_sdpa"
+ROTATE = "apply_rotary_pos_emb"
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    """Whether a module runs the code of Llama's norm, which most later families have copied."""
+    own, llamas = getattr(type(module).forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    return own is not None and (own.co_code, own.co_names) == (llamas.co_code, llamas.co_names)
+
+
+def rms_norm(module: Any) -> nn.Module:
+    """Torch's own norm over the module's weight."""
+    norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon, elementwise_affine=False)
+    norm._parameters["weight"] = module.weight
+    return norm
+
+
+class _Rotation:
+    """A model's rotary embedding, which at a decode step is one matrix for each row.
+
+    That matrix is what the model's own function makes of the identity, and serves every layer.
+    """
+
+    def __init__(self, rotate: Callable[..., tuple[Heads, Heads]]) -> None:
+        self._rotate = rotate
+        self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+    def __call__(self, query: Heads, key: Heads, *angles: Tensor, **options: Any) -> Any:
+        if options or len(angles) != 2 or query.ndim != 4 or query.shape[2] != 1:
+            return self._rotate(query, key, *angles, **options)
+        if angles[0] not in self._known:
+            eye = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)[None, :, None]
+            self._known[angles[0]] = self._rotate(eye, eye[:, :1], *angles)[0][:, :, 0]
+        matrix: Float[Tensor, "row d_head d_head"] = self._known[angles[0]]
+        return tuple((heads[:, :, 0] @ matrix)[:, :, None] for heads in (query, key))
+
+
+@cache
+def _rotation(rotate: Callable[..., tuple[Heads, Heads]]) -> _Rotation:
+    return _Rotation(rotate)
+
+
+def with_quick_rotation(replica: nn.Module) -> nn.Module:
+    """The replica, whose `forward` finds `_Rotation` where it looks up the rotary embedding."""
+    forward: Any = type(replica).forward
+    if isinstance(forward, FunctionType) and ROTATE in forward.__code__.co_names:
+        names = forward.__globals__ | {ROTATE: _rotation(forward.__globals__[ROTATE])}
+        own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+        own.__kwdefaults__ = forward.__kwdefaults__
+        vars(replica)["forward"] = MethodType(own, replica)
+    return replica
+
+
+def attention(
+    module: nn.Module, query: Heads, keys: Heads, values: Heads, mask: Tensor | None, **options: Any
+) -> tuple[Float[Tensor, "row pos head d_head"], None]:
+    """SDPA that never copies the keys and values which a group of query heads shares."""
+    usual = mask is not None and mask.shape[1] == 1 and options.get("position_bias") is None
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if usual and query.shape[2] == 1:  # a group's heads can pass for positions
+        query = rearrange(query, "row (head group) 1 d -> row head group d", head=keys.shape[1])
+        if (shared := options.get("shared_prompts")) is not None:
+            z = shared.attend(module.layer_idx, query * scale, keys, values, mask)
+        else:
+            z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        return rearrange(z, "row head group d -> row 1 (head group) d"), None
+    if usual and query.is_cpu:  # a GPU would fall back on its slowest kernel for this
+        z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+        return z.transpose(1, 2).contiguous(), None
+    return sdpa_attention_forward(module, query, keys, values, mask, **options)
+
+
+AttentionInterface.register(ATTENTION, attention)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)
