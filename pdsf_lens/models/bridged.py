@@ -203,7 +203,8 @@ class Bridged(Model):
         ours, new = isinstance(cache, KeyValues), tokens.shape[1]
         if ours and new == 1 and self.ignores_gaps(mask.shape[1]):
             # Transformers would wait for the device while it builds this mask.
-            added = torch.where(mask, *self._mask_values)[:, None, None]
+            shown, hidden = self._mask_values
+            added = torch.where(mask, shown, hidden)[:, None, None]
             position = mask[:, :-1].sum(dim=-1, keepdim=True)
             return self.segment(tokens, added, position, cache, taps, entry, last)
         ones = mask.long()

@@ -15,7 +15,7 @@ from pdsf_lens.models.engine.streams import Batch, Stream
 from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.taps import Resid, Taps
 
-# With fewer keys than this in all prompts together, regrouping the queries costs more than it saves.
+# With fewer keys than this in all prompts, regrouping the queries costs more than it saves.
 MIN_SHARED = 512
 
 
