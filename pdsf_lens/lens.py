@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 import pandas as pd
+import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens import storage
 from pdsf_lens.arguments import Layer, Layers
-from pdsf_lens.decomposition.fit_and_split import Parts, split
+from pdsf_lens.decomposition.fit_and_split import split
 from pdsf_lens.decomposition.pca import fix_signs, rank_of
 from pdsf_lens.edits.freeze import Freeze
 from pdsf_lens.edits.protocol import Edit
@@ -46,6 +47,8 @@ from pdsf_lens.measures.drift import Drift
 from pdsf_lens.measures.energy import Energy
 from pdsf_lens.measures.factor_effects import FactorEffects
 from pdsf_lens.measures.locate import Location, locate
+from pdsf_lens.measures.parts_by_layer import PartsByLayer
+from pdsf_lens.measures.picture import picture
 from pdsf_lens.measures.projection_and_extremes import Extremes, Projection, extremes, projection
 from pdsf_lens.measures.readout import Readout, readout
 from pdsf_lens.measures.shared_mean import SharedMean
@@ -214,7 +217,16 @@ class Lens:
         block = self.block(layer)
         return control_basis(self._live, kind, bin, block, seed, prompts, max_new_tokens)
 
-    def decompose(self, prompts: Prompts | None = None, *, layers: Layers = "all") -> Parts:
+    def plot(self, prompt: Prompts | None = None, *, layer: Layer = 0.7) -> go.Figure:
+        """What the bins are: one prompt's state in its parts, beside the spectrum with its cuts.
+
+        The prompt is by default the first fitted one, which needs no model.
+
+        >>> figure = lens.plot("The capital of France is", layer=-1)
+        """
+        return picture(self._live, prompt, layer).plot()
+
+    def decompose(self, prompts: Prompts | None = None, *, layers: Layers = "all") -> PartsByLayer:
         """The parts of each prompt's last state, `[layer, prompt, d_model]`; by default the fit's.
 
         >>> lens.decompose(["One prompt", "And another"]).D.shape[:2] == (len(lens.layers), 2)
@@ -222,9 +234,11 @@ class Lens:
         """
         blocks = self._fit.blocks(layers)
         states, anchors = self._live.observe(prompts, blocks)
-        return split(states, self._live.subspaces(blocks), anchors)
+        return PartsByLayer(split(states, self._live.subspaces(blocks), anchors), blocks)
 
-    def split(self, tensor: Float[Tensor, "*batch d_model"], layer: Layer, tokens: Any) -> Parts:
+    def split(
+        self, tensor: Float[Tensor, "*batch d_model"], layer: Layer, tokens: Any
+    ) -> PartsByLayer:
         """The parts of any `[..., d_model]` tensor, anchored on `tokens`.
 
         `tokens` is one id or string for the whole tensor, one per row, or one per row and position.
@@ -238,7 +252,8 @@ class Lens:
         """
         tensor, bases = torch.as_tensor(tensor), self._live.subspaces([self.block(layer)]).at(0)
         model = None if self.model is None else self._live.model()
-        return split(tensor, bases, anchors_for(self._fit, model, tensor.shape, tokens))
+        parts = split(tensor, bases, anchors_for(self._fit, model, tensor.shape, tokens))
+        return PartsByLayer(parts, [self.block(layer)])
 
     def with_anchor(self, anchor: Any) -> Lens:
         """A lens on the same residuals under another anchor, with no new capture.

@@ -12,6 +12,7 @@ from pdsf_lens.edits.protocol import Edit
 from pdsf_lens.edits.rotate import Rotate
 from pdsf_lens.errors import warn
 from pdsf_lens.measures.definition import Definition, definitions
+from pdsf_lens.measures.picture import picture
 from pdsf_lens.outcomes import degenerate, refuses
 from pdsf_lens.prompts import PromptSet
 from pdsf_lens.results.generation import Generation
@@ -109,6 +110,7 @@ def _shortest(lenses: Lenses) -> PromptSet:
 Experiments = dict[str, Callable[[Lenses], Result]]
 MEASURES: Experiments = {kind.key: partial(_measure, kind) for kind in definitions().values()}
 GEOMETRY: Experiments = MEASURES | {
+    "picture": lambda lenses: picture(lenses.lens._live, _shortest(lenses), lenses.block),
     "anchors": lambda lenses: lenses.ranked.compare_anchors(),
     "projection": lambda lenses: lenses.lens.projection(lenses.layers(SLIDER_LAYERS)),
     "extremes": lambda lenses: lenses.lens.extremes(layer=lenses.block),

@@ -99,7 +99,8 @@ class Parts:
     """States of shape `[..., d_model]` and their part in every bin, each computed on first use.
 
     A bin is one of `"P"`, `"D"`, `"S"`, `"F"`, `"F-topK"`, `"F-dynamic"`, `"F-static"` and
-    `"random"`, or your own directions, by their name or as a `[d_model, rank]` tensor.
+    `"random"`, or your own directions, by their name or as a `[d_model, rank]` tensor. Those that a
+    lens hands out also have a `frame`, a `summary()` and a `plot()` of their shares by layer.
 
     >>> parts = lens.decompose("The capital of France is")
     >>> torch.allclose(parts.P + parts.D + parts.S + parts.F, parts.state, atol=1e-5)

@@ -20,8 +20,8 @@ from pdsf_lens.fitted.fit import Fit
 from pdsf_lens.measures.definition import frame_of
 from pdsf_lens.measures.estimates import Estimate, points
 from pdsf_lens.measures.variance import present
-from pdsf_lens.results.measure import Caption, Measure, Names
-from pdsf_lens.results.result import pick, tidy
+from pdsf_lens.results.measure import Caption, Measure
+from pdsf_lens.results.result import Names, pick, tidy
 
 # How many numbers the parts of one slice of vectors may hold.
 AT_ONCE = 2**22

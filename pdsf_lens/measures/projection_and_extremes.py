@@ -16,7 +16,7 @@ from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.fit import Fit
 from pdsf_lens.measures.cloud import Cloud
 from pdsf_lens.plots.tokens_and_prompts import labelled_bars, prompts_in_bins
-from pdsf_lens.results.result import Result, layer_table, pick, some_layers, tidy
+from pdsf_lens.results.result import Names, Result, layer_table, pick, some_layers, tidy
 
 
 def projection(fit: Fit, layers: Layers) -> Projection:
@@ -53,9 +53,12 @@ class Projection(Result):
         squares = frame.groupby(["layer", "bin"], sort=False)["square"]
         return layer_table((squares.mean() ** 0.5).reset_index(name="value"), ["bin"])
 
-    def plot(self, *, layer: Layer | None = None) -> go.Figure:
-        """Prompts coloured by group, with a slider that starts at `layer`."""
-        return prompts_in_bins(self.frame, self._block(layer))
+    def plot(
+        self, *, layer: Layer | None = None, slider: bool = True, bins: Names = None
+    ) -> go.Figure:
+        """Prompts at `layer`, coloured by group, with a `slider` to reach the other layers."""
+        shown, frame = self._block(layer), pick(self.frame, "bin", bins)
+        return prompts_in_bins(pick(frame, "layer", None if slider else shown), shown)
 
 
 def extremes(fit: Fit, layer: Any, count: int) -> Extremes:
@@ -90,10 +93,10 @@ class Extremes(Result):
         first = self.frame[self.frame["rank"] == 0]
         return first.pivot(index=["bin", "axis"], columns="end", values="text")
 
-    def plot(self, *, axis: int = 0) -> go.Figure:
+    def plot(self, *, axis: int = 0, bins: Names = None) -> go.Figure:
         """The prompts at both ends of one axis, as bars."""
         frame, title = pick(self.frame, "axis", axis), f"Prompts at both ends of axis {axis}"
-        return labelled_bars(frame, title=title, label="text", axis="coordinate")
+        return labelled_bars(pick(frame, "bin", bins), title=title, label="text", axis="coordinate")
 
 
 def _scores(fit: Fit, block: int) -> dict[str, Tensor]:

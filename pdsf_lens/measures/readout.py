@@ -15,7 +15,7 @@ from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.measures.trace import one_prompt
 from pdsf_lens.models.tokenizing import decode_text
 from pdsf_lens.plots.tokens_and_prompts import labelled_bars
-from pdsf_lens.results.result import Result, tidy
+from pdsf_lens.results.result import Names, Result, pick, tidy
 
 
 def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Readout:
@@ -56,6 +56,7 @@ class Readout(Result):
         tokens = self.frame.groupby(["bin", "effect"], sort=False)["token"]
         return tokens.agg(lambda column: " ".join(map(repr, column))).unstack(sort=False)
 
-    def plot(self) -> go.Figure:
+    def plot(self, *, bins: Names = None) -> go.Figure:
         """The tokens as bars."""
-        return labelled_bars(self.frame, title=self.title, label="token", axis="logit added")
+        frame = pick(self.frame, "bin", bins)
+        return labelled_bars(frame, title=self.title, label="token", axis="logit added")

@@ -21,7 +21,7 @@ from pdsf_lens.models.capture import capture_positions, rank_tokens
 from pdsf_lens.models.tokenizing import decode_text
 from pdsf_lens.plots.tokens_and_prompts import token_map
 from pdsf_lens.prompts import PromptSet
-from pdsf_lens.results.result import Result, layer_table, some_layers, tidy
+from pdsf_lens.results.result import Names, Result, layer_table, pick, some_layers, tidy
 
 
 def trace(live: FittedModel, text: Any, layers: Layers) -> Trace:
@@ -61,9 +61,9 @@ class Trace(Result):
         named = means.mean().set_axis(["observed", "chance"], axis=1).reset_index()
         return layer_table(named.melt(["layer", "bin"], var_name="variant"), ["bin", "variant"])
 
-    def plot(self) -> go.Figure:
+    def plot(self, *, bins: Names = None) -> go.Figure:
         """A token × layer heat map for each bin."""
-        return token_map(self.frame)
+        return token_map(pick(self.frame, "bin", bins))
 
 
 def one_prompt(text: Any) -> PromptSet:

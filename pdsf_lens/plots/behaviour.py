@@ -6,14 +6,24 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from .style import CONTROL, add_curve, colour_of, lines_for, panels, plain, whole_ticks
+from .by_layer import add_own_curve
+from .style import (
+    CONTROL,
+    LEGEND_BELOW,
+    add_curve,
+    lines_for,
+    only_once,
+    panels,
+    plain,
+    whole_ticks,
+)
 
 # From mild to severe, in lightness as well as hue, and apart from the bins' colours.
 OUTCOME_COLOURS = {
     "Equivalent": "#DDDDDD",
     "Variant": "#DDCC77",
     "Frame-shift": "#AA4499",
-    "Failure": "#222255",
+    "Failure": "#5544AA",
     "Unlabelled": "#88CCEE",
 }
 
@@ -38,20 +48,22 @@ def curves(
         for condition, curve in panel.groupby("condition", sort=False):
             name = f"{condition} (push {pushes[condition]:.2f})" if pushes else condition
             line = {**lines[condition], "shape": shape}
-            add_curve(figure, curve, x, name, line, col=col, legend=col == 1, **trace)
+            add_curve(figure, curve, x, name, line, col=col, **trace)
     if frame[x].dtype.kind == "i":
         figure.update_xaxes(**whole_ticks(frame[x], max(4, 10 // len(parts))))
-    return figure.update_layout(showlegend=True, legend_tracegroupgap=2)
+    figure.update_layout(showlegend=True, legend_tracegroupgap=2, legend_title_text="condition")
+    return only_once(figure.update_layout(legend=LEGEND_BELOW if len(parts) > 1 else {}))
 
 
 def depth_map(summary: pd.DataFrame, value: str, label: str) -> go.Figure:
-    """A layer × condition heat map of one summary column, beside that of the push."""
+    """A layer × condition map of one summary column, beside that of the push. Darker is more."""
     names = [label, "size of the push, ‖Δh‖/‖h‖"]
     conditions, layers = summary["condition"].unique(), summary["layer"].unique()
     height = max(320, 260 + 32 * len(conditions))
     figure = panels("Where each edit acts", names, x="edited layer", y="condition", height=height)
     numeric = summary["layer"].dtype.kind == "i" and set(pd.Series(layers).diff()[1:]) == {1}
-    for col, (column, scale) in enumerate(((value, "Viridis"), ("push", "Greys")), start=1):
+    greys = ["#fafafa", "#444444"]
+    for col, (column, scale) in enumerate(((value, "Purples"), ("push", greys)), start=1):
         grid = summary.pivot(index="condition", columns="layer", values=column)
         left, right = figure.get_subplot(1, col).xaxis.domain
         figure.add_heatmap(
@@ -61,7 +73,6 @@ def depth_map(summary: pd.DataFrame, value: str, label: str) -> go.Figure:
             zmin=0,
             zmax=1 if column in ("immediate", "changed") else summary[column].max(),
             colorscale=scale,
-            reversescale=column == "steps_unchanged",
             xgap=1,
             ygap=1,
             colorbar={"orientation": "h", "thickness": 10, "len": right - left},
@@ -109,6 +120,7 @@ def by_condition(summary: pd.DataFrame, title: str, axis: str) -> go.Figure:
         y=list(range(len(summary))),
         orientation="h",
         error_x={"array": summary["high"] - value, "arrayminus": value - summary["low"]},
+        error_x_color=CONTROL,
         marker_color=[line["color"] for line in lines_for(pushes).values()],
         marker_opacity=0.65,
         hoverinfo="x",
@@ -118,17 +130,14 @@ def by_condition(summary: pd.DataFrame, title: str, axis: str) -> go.Figure:
 def decay(own: pd.DataFrame, others: pd.DataFrame, fitted: pd.DataFrame) -> go.Figure:
     """Each part's cosine with its own first step and with other prompts', and F's fitted curve."""
     bins = [*own["bin"].unique()]
-    title = "How far each part moves during generation"
+    title = "How far each part moves during generation (95% intervals)"
     figure = panels(title, bins, x="step", y="cosine with the part at step 0")
     for col, bin in enumerate(bins, start=1):
-        for name, frame, line in (
-            ("the same prompt (95% interval)", own, {"color": colour_of(bin), "width": 2.5}),
-            ("other prompts", others, {"color": CONTROL, "dash": "dash", "width": 1.4}),
-        ):
-            add_curve(
-                figure, frame[frame["bin"] == bin], "step", name, line, col=col, legend=col == 1
-            )
-    line = {"color": "#000000", "dash": "dot", "width": 1.4}
-    add_curve(figure, fitted, "step", "mean fitted decay", line, col=bins.index("F") + 1)
-    figure.update_layout(legend={"orientation": "h", "y": -0.25, "yanchor": "top"})
-    return figure.update_xaxes(**whole_ticks(own["step"], 4))
+        add_own_curve(figure, own[own["bin"] == bin], "step", "the same prompt", col)
+        line = {"color": CONTROL, "dash": "dash", "width": 1.4}
+        add_curve(figure, others[others["bin"] == bin], "step", "other prompts", line, col=col)
+        if bin == "F":
+            line = {"color": "#7766CC", "dash": "dot", "width": 1.4}
+            add_curve(figure, fitted, "step", "mean fitted decay", line, col=col)
+    figure.update_layout(legend=LEGEND_BELOW)
+    return only_once(figure.update_xaxes(**whole_ticks(own["step"], 4)))

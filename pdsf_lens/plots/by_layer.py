@@ -6,15 +6,16 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from . import style
-from .style import CONTROL, add_curve, add_layer_slider, colour_of, panels, whole_ticks
+from .style import CONTROL, add_curve, add_layer_slider, colour_of, only_once, panels, whole_ticks
 
+AXES = "principal axis of the states without P, by falling variance"
 # A control looks the same in every figure. Those that share a look never share a measure.
 _LOOKS = {
-    ("#555555", "dash"): ("null", "random bin"),
-    ("#000000", "dot"): ("no anchor", "isotropic", "split-half", "variance", "typical difference"),
-    ("#882255", "dashdot"): ("surrogate", "shifted PCA", "corrected"),
-    ("#332288", "10px,3px"): ("held-out", "shuffled", "within groups"),
-    ("#999933", "10px,3px,2px,3px"): ("equal rank", "between groups"),
+    (CONTROL, "dash"): ("null", "chance", "random bin"),
+    ("#999933", "dot"): ("no anchor", "isotropic", "split-half", "variance", "typical difference"),
+    ("#BB4466", "dashdot"): ("surrogate", "shifted PCA", "corrected"),
+    ("#7766CC", "10px,3px"): ("held-out", "shuffled", "within groups"),
+    ("#AA6633", "10px,3px,2px,3px"): ("equal rank", "between groups"),
 }
 
 
@@ -29,14 +30,13 @@ def _legend_name(curve: pd.DataFrame) -> str:
     return variant if pd.isna(interval) else f"{variant} ({interval})"
 
 
-def _only_once(figure: go.Figure) -> go.Figure:
-    """Keep the first legend entry of each name."""
-    seen = set()
-    for trace in figure.data:
-        if trace.showlegend:
-            trace.showlegend = trace.name not in seen
-            seen.add(trace.name)
-    return figure
+def add_own_curve(
+    figure: go.Figure, curve: pd.DataFrame, x: str, name: str, col: int, **trace: Any
+) -> None:
+    """Draw one bin's curve in its colour, with a legend entry of its own before the controls'."""
+    bin = curve["bin"].iloc[0]
+    line = {"color": colour_of(bin), "width": 2.5}
+    add_curve(figure, curve, x, f"{name}: {bin}", line, col=col, legendrank=1, **trace)
 
 
 def by_layer(
@@ -46,33 +46,30 @@ def by_layer(
     figure = panels(title, [*frame[facet].unique()], x=x, y=axis, share_y=share_y)
     for col, (_, panel) in enumerate(frame.groupby(facet, sort=False), start=1):
         for variant, curve in panel.groupby("variant", sort=False):
-            line, marks = _control_line(variant), dict[str, Any]()
             if variant == "observed":
-                line = {"color": colour_of(curve["bin"].iloc[0]), "width": 2.5}
-                marks = {"mode": "lines+markers", "marker": {"size": 5}}
-            add_curve(figure, curve, x, _legend_name(curve), line, col=col, **marks)
-    figure.update_layout(legend={"orientation": "h", "y": -0.25, "yanchor": "top"})
-    return _only_once(figure.update_xaxes(**whole_ticks(frame[x], 4)))
+                add_own_curve(figure, curve, x, variant, col, mode="lines+markers", marker_size=5)
+            else:
+                add_curve(figure, curve, x, _legend_name(curve), _control_line(variant), col=col)
+    for interval in frame.loc[frame["variant"] == "observed", "interval"].dropna().unique():
+        figure.update_layout(legend_title={"text": f"Observed: {interval}", "side": "top"})
+    figure.update_layout(legend=style.LEGEND_BELOW, showlegend=True)
+    return only_once(figure.update_xaxes(**whole_ticks(frame[x], 4)))
 
 
 def by_anchor(frame: pd.DataFrame, *, title: str, axis: str) -> go.Figure:
     """A panel per bin, with a curve per anchor. The first anchor has the bin's colour."""
     figure = panels(title, [*frame["bin"].unique()], x="layer", y=axis)
     anchors = list(frame["anchor"].unique())
-    for col, (bin, panel) in enumerate(frame.groupby("bin", sort=False), start=1):
+    for col, (_, panel) in enumerate(frame.groupby("bin", sort=False), start=1):
         for anchor, curve in panel.groupby("anchor", sort=False):
-            k = anchors.index(anchor)
-            colour = (
-                style.OTHER_COLOURS[(k - 1) % len(style.OTHER_COLOURS)] if k else colour_of(bin)
-            )
-            line = {
-                "color": colour,
-                "dash": style.DASHES[k % len(style.DASHES)],
-                "width": 1.5 if k else 2.5,
-            }
-            add_curve(figure, curve, "layer", anchor, line, col=col)
-    figure.update_layout(legend_title_text="anchor")
-    return _only_once(figure.update_xaxes(**whole_ticks(frame["layer"], 4)))
+            if k := anchors.index(anchor):
+                colour = style.OTHER_COLOURS[(k - 1) % len(style.OTHER_COLOURS)]
+                line = {"color": colour, "dash": style.DASHES[k % len(style.DASHES)], "width": 1.5}
+                add_curve(figure, curve, "layer", anchor, line, col=col)
+            else:
+                add_own_curve(figure, curve, "layer", anchor, col)
+    figure.update_layout(legend=style.LEGEND_BELOW, legend_title={"text": "Anchor", "side": "top"})
+    return only_once(figure.update_xaxes(**whole_ticks(frame["layer"], 4)))
 
 
 def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: int) -> go.Figure:
@@ -80,10 +77,10 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
 
     Each value covers `span` axes. Shares of single axes get a logarithmic scale.
     """
-    figure = panels(title, [""], x="principal axis of X, by falling variance", y=axis)
+    figure = panels(title, [""], x=AXES, y=axis)
     frame = frame.assign(axis=frame["axis"] + (span - 1) / 2)
     frame = frame[frame["value"] > 0] if span == 1 else frame
-    owners: list[int | None] = []
+    owners: list[int] = []
     for layer, rows in frame.groupby("layer"):
         for variant, curve in rows.groupby("variant", sort=False):
             if variant != "observed":
@@ -105,6 +102,7 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
                 textposition="top center",
                 line={"color": CONTROL, "width": 1, "dash": "dot"},
                 hoverinfo="skip",
+                name=label,
                 showlegend=False,
             )
         owners += [layer] * (len(figure.data) - len(owners))
@@ -112,4 +110,4 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
         yaxis={"type": "log", "dtick": 1} if span == 1 else {},
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False},
     )
-    return add_layer_slider(figure, owners, shown if shown in owners else int(frame["layer"].min()))
+    return add_layer_slider(figure, owners, shown if shown in owners else owners[0])

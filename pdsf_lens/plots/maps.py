@@ -1,12 +1,15 @@
 """Heat maps of signed values by layer: of patched positions, and of writers."""
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.colors import diverging
 from plotly.subplots import make_subplots
 
 from .style import panels, plain
 
 SIDE_BY_SIDE = 3
+HEAD_LABELS = 6
 
 
 def signed_map(
@@ -39,7 +42,7 @@ def signed_map(
             row=row + 1,
             col=col + 1,
         )
-    colours = {"colorscale": "RdBu", "cmid": 0, "colorbar": {"thickness": 12}}
+    colours = {"colorscale": "RdBu", "cmid": 0, "colorbar": {"thickness": 12, "len": 1 / down}}
     figure.update_layout(template=styled.template, title=styled.title, margin=styled.margin)
     figure.update_layout(height=60 + down * height, coloraxis=colours)
     figure.update_coloraxes(colorbar_title={"text": plain(scale), "side": "right"})
@@ -53,4 +56,12 @@ def writer_map(frame: pd.DataFrame, title: str) -> go.Figure:
     short = {"attention bias": "bias", "embedding": "embed"}
     frame = frame.sort_values("writer", key=lambda names: names == "embedding", kind="stable")
     frame = frame.assign(writer=frame["writer"].str.removeprefix("head ").replace(short))
-    return signed_map(frame, panel="bin", x="writer", title=title, x_axis="head", scale="share")
+    axis = "head, or other writer"
+    figure = signed_map(frame, panel="bin", x="writer", title=title, x_axis=axis, scale="share")
+    heads = [name for name in frame["writer"].unique() if name.isdigit()]
+    named = [name for name in frame["writer"].unique() if name not in heads]
+    figure.update_xaxes(tickvals=heads[:: len(heads) // HEAD_LABELS or 1] + named, tickangle=-90)
+    # An MLP writes far more than a head, so the colours change fastest near zero.
+    even = np.linspace(-1, 1, len(diverging.RdBu))
+    stops = zip((1 + even * abs(even)) / 2, diverging.RdBu, strict=True)
+    return figure.update_coloraxes(colorscale=list(stops))

@@ -3,15 +3,19 @@
 import html
 import re
 import textwrap
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb, qualitative
 from plotly.subplots import make_subplots
 
-# Okabe and Ito's palette, with two colours of Paul Tol's, which stay apart in colour blindness.
+# The bins have Okabe and Ito's palette, which stays apart in colour blindness. Every colour is a
+# middle tone and the background is clear, so that one figure suits a light page and a dark one.
 BIN_COLOURS = {
     "P": "#CC79A7",
     "D": "#D55E00",
@@ -21,11 +25,25 @@ BIN_COLOURS = {
     "F-dynamic": "#E69F00",
     "F-static": "#999933",
     "random": "#777777",
-    "state": "#332288",
+    "state": "#7766CC",
 }
-OTHER_COLOURS = ("#332288", "#882255", "#44AA99", "#661100", "#AA4499", "#DDCC77")
+OTHER_COLOURS = ("#7766CC", "#BB4466", "#44AA99", "#AA6633", "#AA4499", "#BBAA44")
 GROUP_COLOURS = qualitative.Safe
-CONTROL = "#555555"
+CONTROL = "#808080"
+INK, FAINT, CLEAR = "#787878", "rgba(128, 128, 128, 0.2)", "rgba(0, 0, 0, 0)"
+_AXIS = {"gridcolor": FAINT, "zerolinecolor": "#999999", "automargin": True, "ticks": ""}
+TEMPLATE = go.layout.Template(
+    layout={
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "font_color": INK,
+        "colorway": OTHER_COLOURS,
+        "xaxis": _AXIS | {"title_standoff": 8},
+        "yaxis": _AXIS | {"title_standoff": 8, "ticklabelstandoff": 3},
+        "modebar": {"bgcolor": CLEAR, "color": "#999999", "activecolor": BIN_COLOURS["S"]},
+    }
+)
+LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
 DASHES = ("solid", "dash", "dot", "dashdot", "16px,4px", "16px,4px,3px,4px")
 _BIN_NAME = re.compile(r"(?<![\w-])(F-topK|F-dynamic|F-static|random|[PDSF])(?![\w-])")
 
@@ -36,10 +54,16 @@ def colour_of(bin: str) -> str:
 
 
 def plain(text: object, width: int | None = None) -> str:
-    """Text that Plotly will not read as markup, wrapped to a few lines if a width is given."""
-    shown = str(text).replace("\n", "↵")
-    lines = textwrap.wrap(shown, width, max_lines=6, placeholder=" …") if width else [shown]
-    return "<br>".join(html.escape(line, quote=False) for line in lines)
+    """Text that Plotly will not read as markup, nor MathJax as a formula between dollar signs.
+
+    With a `width`, it is wrapped to a few lines. A Chinese or Japanese character counts twice.
+    """
+    lines = [str(text).replace("\n", "↵")]
+    if width:
+        padded = "".join(c + "\0" * (unicodedata.east_asian_width(c) in "WF") for c in lines[0])
+        lines = textwrap.wrap(padded, width, max_lines=8, placeholder=" …")
+    escaped = (html.escape(line.replace("\0", ""), quote=False) for line in lines)
+    return "<br>".join(filter(None, escaped)).replace("$", "&#36;")
 
 
 def lines_for(conditions: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -66,7 +90,7 @@ def panels(
         horizontal_spacing=min(0.035 if share_y else 0.09, 0.9 / len(names)),
     )
     figure.update_layout(
-        template="plotly_white",
+        template=TEMPLATE,
         title={"text": plain(title), "x": 0.02, "font": {"size": 16}},
         height=height,
         margin={"l": 70, "r": 20, "t": 80 if any(names) else 60, "b": 60},
@@ -74,9 +98,8 @@ def panels(
         hoverlabel={"namelength": -1, "align": "left"},
     )
     figure.update_annotations(font_size=13)
-    figure.update_xaxes(title_text=x, automargin=True, zeroline=False)
-    figure.update_yaxes(automargin=True, zerolinecolor="#bbbbbb")
-    return figure.update_yaxes(title_text=y, col=1)
+    figure.update_xaxes(title_text=plain(x), zeroline=False)
+    return figure.update_yaxes(title_text=plain(y), col=1)
 
 
 def whole_ticks(values: pd.Series, most: int = 6) -> dict[str, Any]:
@@ -120,21 +143,45 @@ def add_curve(
     )
 
 
-def add_layer_slider(figure: go.Figure, owners: Sequence[int | None], shown: int) -> go.Figure:
-    """Show one layer's traces at a time. `owners` has each trace's layer, or None for all."""
-    layers = [layer for layer in dict.fromkeys(owners) if layer is not None]
-    for trace, owner in zip(figure.data, owners, strict=True):
-        trace.visible = owner in (shown, None)
-    if len(layers) == 1:
-        return figure
-    steps = [
-        {
-            "label": str(at),
-            "method": "restyle",
-            "args": ["visible", [o in (at, None) for o in owners]],
+def only_once(figure: go.Figure) -> go.Figure:
+    """Keep the first legend entry of each name."""
+    seen = set()
+    for trace in figure.data:
+        if trace.showlegend:
+            trace.showlegend = trace.name not in seen
+            seen.add(trace.name)
+    return figure
+
+
+def add_layer_slider(figure: go.Figure, owners: Sequence[int], shown: int) -> go.Figure:
+    """Show one layer at a time. `owners` has each trace's layer.
+
+    The layers share one set of traces, and the slider swaps their points. So a series that the
+    reader has hidden stays hidden.
+    """
+    if len(layers := list(dict.fromkeys(owners))) == 1:
+        return figure.update_layout(title_text=f"{figure.layout.title.text}, at layer {shown}")
+    series: dict[Any, dict[int, Any]] = {}
+    seen = Counter[Any]()  # a curve's band and the curve itself have one legend group
+    for trace, layer in zip(figure.data, owners, strict=True):
+        role = trace.legendgroup, trace.xaxis, trace.name
+        seen[layer, role] += 1
+        series.setdefault((role, seen[layer, role]), {})[layer] = trace
+
+    def points(layer: int) -> dict[str, list[Any]]:
+        held = [traces.get(layer, go.Scatter()) for traces in series.values()]
+        return {
+            key: [[] if trace[key] is None else np.asarray(trace[key]).tolist() for trace in held]
+            for key in ("x", "y", "hovertext", "error_y.array", "error_y.arrayminus")
+            if any(trace[key] is not None for trace in figure.data)
         }
-        for at in layers
-    ]
+
+    steps = [{"label": str(at), "method": "restyle", "args": [points(at)]} for at in layers]
     slider = {"steps": steps, "active": layers.index(shown), "pad": {"t": 60}}
     slider["currentvalue"] = {"prefix": "layer "}
-    return figure.update_layout(sliders=[slider], height=figure.layout.height + 90)
+    first = [
+        traces.get(shown) or go.Scatter(next(iter(traces.values())), x=[], y=[])
+        for traces in series.values()
+    ]
+    drawn = go.Figure(first, figure.layout)
+    return drawn.update_layout(sliders=[slider], height=figure.layout.height + 90)

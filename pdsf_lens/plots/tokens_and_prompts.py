@@ -6,6 +6,8 @@ from plotly.subplots import make_subplots
 
 from .style import GROUP_COLOURS, add_layer_slider, colour_of, panels, plain, whole_ticks
 
+# A hover label has to fit beside a point in the middle of a narrow page.
+HOVER_WIDTH = 40
 SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
 # More groups than this cannot be told apart, and would each cost a trace per layer and bin.
 MAX_GROUPS = 30
@@ -19,7 +21,7 @@ def prompts_in_bins(frame: pd.DataFrame, shown: int) -> go.Figure:
     figure = panels(title, bins, x="first axis", y="second axis", share_y=False, height=460)
     frame = frame.assign(
         group=frame["group"].where(frame["group"].isin(groups), groups[-1]),
-        text=frame["text"].map({text: plain(text, 60) for text in frame["text"].unique()}),
+        text=frame["text"].map({text: plain(text, HOVER_WIDTH) for text in frame["text"].unique()}),
     )
     traces, owners = [], []
     for (layer, bin, group), rows in frame.groupby(["layer", "bin", "group"], sort=False):
@@ -33,7 +35,7 @@ def prompts_in_bins(frame: pd.DataFrame, shown: int) -> go.Figure:
                 "xaxis": f"x{axis}",
                 "yaxis": f"y{axis}",
                 "hovertext": rows["text"].tolist(),
-                "hoverinfo": "text+name",
+                "hovertemplate": "<b>%{fullData.name}</b><br>%{hovertext}<extra></extra>",
                 "mode": "markers",
                 "marker": {"color": GROUP_COLOURS[colour], "symbol": SYMBOLS[shape], "size": 7},
                 "name": plain(group),
@@ -96,7 +98,7 @@ def labelled_bars(frame: pd.DataFrame, *, title: str, label: str, axis: str) -> 
             y=list(range(len(rows))),
             orientation="h",
             marker={"color": colour_of(bin), "opacity": 0.45},
-            hovertext=[plain(text, 60) for text in rows[label]],
+            hovertext=[plain(text, HOVER_WIDTH) for text in rows[label]],
             hoverinfo="text+x",
             showlegend=False,
             row=1,

@@ -205,7 +205,7 @@ BEHAVIOUR_SECTIONS = (
             _figure(
                 "depth",
                 "plot_depth",
-                "A bin matters for more than its size where the left map is brighter than the "
+                "A bin matters for more than its size where the left map is darker than the "
                 "push on the right explains; the matched rows all have D's push.",
             ),
             _figure(

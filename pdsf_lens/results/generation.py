@@ -16,7 +16,7 @@ from pdsf_lens.plots import behaviour, markup
 from pdsf_lens.results import statistics
 from pdsf_lens.results.comparison import Comparison
 from pdsf_lens.results.recorded import LENGTHS, Recorded, lengths
-from pdsf_lens.results.result import Result, pick
+from pdsf_lens.results.result import Names, Result, pick
 
 DISPLAYED_PROMPTS = 100
 
@@ -62,11 +62,13 @@ class Generation(Comparison):
         )
         return lengths(self.before, self.after, layers)
 
-    def plot_record(self, *, value: str = "change", layer: Layer | None = None) -> go.Figure:
+    def plot_record(
+        self, *, value: str = "change", layer: Layer | None = None, bins: Names = None
+    ) -> go.Figure:
         """One column of `recorded()` by step, at one layer: by default the highest."""
         if value not in LENGTHS:
             raise Refusal(f"Unknown value {value!r}. Choose from {', '.join(LENGTHS)}.")
-        frame = self.recorded()
+        frame = pick(self.recorded(), "bin", bins)
         block = (
             frame["layer"].max() if layer is None else block_of(layer, self.provenance["n_layers"])
         )

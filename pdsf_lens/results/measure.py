@@ -12,9 +12,8 @@ import plotly.graph_objects as go
 from pdsf_lens.arguments import Layer
 from pdsf_lens.errors import Refusal
 from pdsf_lens.plots.by_layer import along_axes, by_anchor, by_layer
-from pdsf_lens.results.result import Result, layer_table, pick, some_layers
+from pdsf_lens.results.result import Names, Result, layer_table, pick, some_layers
 
-Names = str | Sequence[str] | None
 CAPTIONS: dict[str, type[Caption]] = {}
 
 
@@ -89,15 +88,20 @@ class Measure(Result):
         frame = some_layers(self._shown(estimator, variants))
         return layer_table(frame, [c for c in ("estimator", "bin", "variant") if c in frame])
 
-    def plot(self, *, estimator: Names = None, variants: Names = None) -> go.Figure:
-        """The measure against depth, with its intervals and controls. `"all"` draws every one."""
+    def plot(
+        self, *, estimator: Names = None, variants: Names = None, bins: Names = None
+    ) -> go.Figure:
+        """The measure against depth, with its intervals and controls. `"all"` draws every one.
+
+        `bins` keeps the panels of those bins alone.
+        """
         caption, frame = CAPTIONS[self.name], self._shown(estimator, variants)
         estimators = frame["estimator"].unique() if "estimator" in frame else []
         one_bin = frame["bin"].nunique() == 1 and len(estimators) > 0
         if len(estimators) > 1 and not one_bin:
             raise Refusal(f"Draw one estimator at a time. Choose from {list(estimators)}.")
         figure = by_layer(
-            frame,
+            pick(frame, "bin", bins),
             title=caption.title,
             axis=estimators[0] if len(estimators) == 1 and not one_bin else caption.axis,
             facet="estimator" if one_bin else "bin",
@@ -119,12 +123,14 @@ class Spectrum(Measure):
         means = some_layers(self.frame).groupby(keys, sort=False, as_index=False)["value"].mean()
         return layer_table(means, keys[1:])
 
-    def plot(self, *, layer: Layer | None = None) -> go.Figure:  # type: ignore[override]
-        """The curve with the cuts marked, and a slider that starts at `layer`."""
-        caption = CAPTIONS[self.name]
-        shown = self._block(layer)
+    def plot(  # type: ignore[override]
+        self, *, layer: Layer | None = None, slider: bool = True
+    ) -> go.Figure:
+        """The curve at `layer` with the cuts marked, and a `slider` to reach the other layers."""
+        caption, shown = CAPTIONS[self.name], self._block(layer)
+        frame = pick(self.frame, "layer", None if slider else shown)
         figure = along_axes(
-            self.frame, title=caption.title, axis=caption.axis, shown=shown, span=caption.span
+            frame, title=caption.title, axis=caption.axis, shown=shown, span=caption.span
         )
         return _noted(figure, self.note)
 
@@ -161,10 +167,10 @@ class AnchorComparison(Result):
         table = frame.pivot_table("value", ["measure", "bin"], "anchor", sort=False)
         return table.reindex(pd.MultiIndex.from_frame(frame[["measure", "bin"]].drop_duplicates()))
 
-    def plot(self, measure: str | None = None) -> go.Figure:
+    def plot(self, measure: str | None = None, *, bins: Names = None) -> go.Figure:
         """One measure against depth, with a curve per anchor: complexity, if it was measured."""
         held = self.frame["measure"].unique()
         measure = measure or ("complexity" if "complexity" in held else held[-1])
-        frame, caption = self._observed(measure), CAPTIONS[measure]
+        frame, caption = pick(self._observed(measure), "bin", bins), CAPTIONS[measure]
         figure = by_anchor(frame, title=f"{caption.title}, by anchor", axis=caption.axis)
         return _noted(figure, self.notes.get(measure, ""))

@@ -16,6 +16,8 @@ from pdsf_lens.arguments import Layer, block_of
 from pdsf_lens.errors import Refusal
 from pdsf_lens.plots import markup
 
+Names = str | Sequence[str] | None
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(ABC):

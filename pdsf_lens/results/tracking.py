@@ -12,7 +12,7 @@ from pdsf_lens.errors import Refusal
 from pdsf_lens.plots import behaviour
 from pdsf_lens.plots.by_layer import by_layer
 from pdsf_lens.results import statistics
-from pdsf_lens.results.result import Result
+from pdsf_lens.results.result import Names, Result, pick
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,13 +49,14 @@ class Tracking(Result):
         named = quartiles.set_axis(["median", "lower quartile", "upper quartile"], axis=1)
         return named.assign(prompts=values.count())
 
-    def plot(self) -> go.Figure:
+    def plot(self, *, bins: Names = None) -> go.Figure:
         """Each part's cosine with its first step, beside other prompts' and F's fitted decay.
 
         P is left out: it is a fixed line, so its cosine is ±1.
         """
+        frame = pick(self.frame[self.frame["bin"] != "P"], "bin", bins)
         own, others = (
-            statistics.mean_curves(self.frame[self.frame["bin"] != "P"], ["bin"], "step", column)
+            statistics.mean_curves(frame, ["bin"], "step", column)
             for column in ("cosine", "other_cosine")
         )
         steps, fits = np.arange(self.frame["step"].max() + 1), self.decay.dropna()
@@ -63,15 +64,14 @@ class Tracking(Result):
         fitted = pd.DataFrame(a + (1 - a) * np.exp(-steps / tau)).mean()
         return behaviour.decay(own, others, pd.DataFrame({"step": steps, "value": fitted}))
 
-    def plot_variance(self) -> go.Figure:
+    def plot_variance(self, *, bins: Names = None) -> go.Figure:
         """Each bin's share of the variance by step, beside held-out prompts and chance."""
-        if (
-            self.variance is None
-            or self.variance.query("variant == 'observed'")["value"].isna().all()
-        ):
+        if self.variance is None:
+            raise Refusal("The release that saved this result kept no variance by step.")
+        if self.variance.query("variant == 'observed'")["value"].isna().all():
             raise Refusal(
                 "This result has no variance across prompts. Track two or more that differ."
             )
         title, axis = "Variance by bin during generation", "share of the variance across prompts"
-        frame = self.variance.assign(interval=None)
+        frame = pick(self.variance, "bin", bins).assign(interval=None)
         return by_layer(frame, title=title, axis=axis, facet="bin", share_y=True, x="step")

@@ -1,0 +1,44 @@
+"""A figure at the size at which a paper prints it."""
+
+import textwrap
+
+import plotly.graph_objects as go
+
+from pdsf_lens.errors import Refusal
+
+from .style import LEGEND_BELOW
+
+# Pixels per inch and per point, as browsers count them, and a letter's width over its height.
+INCH, POINT, LETTER = 96, 96 / 72, 0.52
+
+
+def for_paper(
+    figure: go.Figure, *, width: float = 3.3, height: float = 2.6, points: float = 8
+) -> go.Figure:
+    """A copy that is `width` by `height` inches, with black text of so many `points` on white.
+
+    It has no title, since a paper has a caption, and no slider. Long axis titles are wrapped.
+
+    >>> for_paper(lens.energy().plot(bins=["D", "S"])).layout.width
+    317
+    """
+    if min(width, height) < 1 or points < 1:
+        raise Refusal(f"Give at least 1 inch and 1 point; got {width} × {height} and {points}.")
+    small, size = go.Figure(figure), points * POINT
+    small.layout.title = small.layout.sliders = None
+    small.update_layout(
+        width=round(width * INCH),
+        height=round(height * INCH),
+        font={"size": size, "color": "black", "family": "Helvetica, Arial, sans-serif"},
+        paper_bgcolor="white",
+        margin={"l": 4, "r": 8, "t": 2 * size if small.layout.annotations else 6, "b": 4},
+        legend=LEGEND_BELOW | {"font_size": size, "title_font_size": size, "tracegroupgap": 0},
+    )
+    small.update_annotations(font_size=size)
+    across = max(1, len({axis.domain for axis in small.select_xaxes()}))
+    for axes, inches in ((small.select_xaxes(), width / across), (small.select_yaxes(), height)):
+        for axis in axes:
+            letters = max(8, int(0.7 * inches * INCH / (LETTER * size)))
+            lines = textwrap.wrap(axis.title.text or "", letters, break_long_words=False)
+            axis.update(title={"text": "<br>".join(lines), "font_size": size, "standoff": 4})
+    return small
