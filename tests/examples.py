@@ -1,6 +1,7 @@
 """One result of every kind."""
 
 import pdsf_lens as pdsf
+from pdsf_lens.measures.picture import picture
 
 MEASURES = ["energy", "dimension", "angle", "shell", "complexity", "discrimination", "drift"]
 MEASURES += ["concentration", "anchor_share", "spectrum", "discrimination_spectrum", "variance"]
@@ -14,6 +15,7 @@ def every_result(lens, edits=None, layers=(1, 2)):
         f"{name} {at}": pdsf.AtPositions(edits[name], at) for name in edits for at in (-2, -1)
     }
     return {name: getattr(lens, name)(layers) for name in MEASURES} | {
+        "picture": picture(lens._live, None, layers[0]),
         "contributions": lens.contributions(layers),
         "anchors": lens.compare_anchors(["predicted", "none"], layers=layers),
         "trace": lens.trace(prompts[0], layers=layers),

@@ -3,24 +3,29 @@
 import base64
 import json
 import re
-import shutil
 import zlib
+from collections import Counter
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import tiny
+from browsing import chromium
+from bs4 import BeautifulSoup
 
 import pdsf_lens as pdsf
 from pdsf_lens import cli
-from pdsf_lens.claims import replication
+from pdsf_lens.claims import CLAIMS, replication
 from pdsf_lens.claims.experiments import EXPERIMENTS
 from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.glossary import CONTROLS, TERMS
 from pdsf_lens.claims.lenses import ReportOptions, Task
 from pdsf_lens.claims.running import Shelf, run_task
 from pdsf_lens.report import page
 from pdsf_lens.report.sections import SECTIONS
+from pdsf_lens.report.strips import Strip
 
 MARKUP = '</script><img src="x.png" onerror="document.title=1"><b id="mine">'
 SMALL = ReportOptions(tokens=6, seeds=1, behaviour_prompts=28, depth_layers=2)
@@ -90,13 +95,65 @@ def test_every_experiment_runs_and_every_claim_is_tested(findings):
 
 def test_the_page_has_each_claim_with_its_control_and_rule_and_each_section(findings, parsed):
     for judgement in findings.judgements():
-        assert judgement.control in parsed.text
+        for bracket in judgement.brackets:
+            assert bracket.numbers in parsed.text
         assert judgement.claim.holds_if in parsed.text
     ids = {attrs["id"] for _, attrs in parsed.tags if "id" in attrs}
     assert ids >= {f"{section.key}-1" for section in SECTIONS}
     assert {attrs["href"][1:] for tag, attrs in parsed.tags if tag == "a"} <= ids
     assert len(parsed.figures) >= 25
     assert "Not shown" not in parsed.text
+
+
+def test_the_page_opens_with_the_picture_the_anchors_and_a_tally(findings, parsed):
+    first = parsed.text[: parsed.text.index("Effect and controls")]
+    assert [trace["name"] for trace in parsed.figures[0]["data"][1:5]] == [*"PDSF"]
+    token, count = findings["picture"].anchors.iloc[0]
+    assert f"{token} ×{count}".replace("\n", "↵") in first
+    for verdict, count in Counter(j.verdict for j in findings.judgements()).items():
+        assert f"{count} of {len(CLAIMS)} {verdict}" in first
+
+
+def test_every_control_and_term_is_explained(findings, parsed):
+    names = {bracket.name for j in findings.judgements() for bracket in j.brackets[1:]}
+    assert names <= CONTROLS.keys()
+    assert {"shifted PCA", "F-topK", "X"} <= TERMS.keys()
+    assert [line for line in (*CONTROLS.values(), *TERMS.values()) if line not in parsed.text] == []
+
+
+def test_each_row_leads_to_its_own_numbers_and_the_papers_beside_their_like(findings, content):
+    cards = BeautifulSoup(content, "html.parser")
+    for judgement in findings.judgements():
+        row = cards.find(id=f"{judgement.claim.key}-row-1")
+        card = cards.find(id=row.a["href"][1:])
+        assert [cell.text for cell in card.select("td:last-child")] == [
+            bracket.numbers for bracket in judgement.brackets
+        ]
+    assert cards.find(id="claim-direction-over-length-1").parent["id"] == "direction-1"
+    changed = findings["generation"].frame.query("condition == 'S'")["first_divergence"].dropna()
+    here = cards.find(id="claim-s-acts-later-1").text.partition("same quantity here")[2]
+    assert f" S {changed.mean():.2f}," in here
+
+
+def test_on_a_strip_further_right_favours_the_claim(findings):
+    for judgement in findings.judgements():
+        low, high = (float(Strip(judgement).at(v)[:-1]) for v in (judgement.low, judgement.high))
+        assert 0 < min(low, high) <= max(low, high) < 100
+        assert low >= high if judgement.claim.quantity.lower else low <= high
+
+
+def test_skipped_claims_are_named(model, prompts):
+    text = Page(page.render([run(model, prompts, replace(SMALL, skip=only("shell")))])).text
+    untested = text[text.index(f"{len(CLAIMS) - 2} of {len(CLAIMS)} not tested") :]
+    assert "Frozen F collapses" in untested[: untested.index("Effect and controls")]
+
+
+def test_findings_without_the_newer_results_and_fields_still_render(findings):
+    found = {k: v for k, v in findings.found.items() if k not in ("picture", "variance")}
+    found["tracking"] = pdsf.Result.load(Path(__file__).parent / "data/format-1/Tracking.pdsf")
+    text = Page(page.render([replace(findings, found=found)])).text
+    assert "kept no variance by step" in text
+    assert "Thin shell" in text and "commonest anchors" not in text
 
 
 def test_the_page_stands_alone(content, parsed):
@@ -206,15 +263,9 @@ def test_both_commands_set_the_published_figures_beside_a_replication(
 def test_in_a_browser_it_draws_with_no_request_no_error_and_no_upload_button(
     content, parsed, tmp_path
 ):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        pytest.skip("Chromium is not on PATH")
     (path := tmp_path / "report.html").write_bytes(content)
     requests, errors = [], []
-    with playwright.sync_playwright() as driver:
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        browser = driver.chromium.launch(executable_path=chromium, args=flags)
-        tab = browser.new_context(offline=True).new_page()
+    with chromium() as tab:
         tab.on("request", lambda request: requests.append(request.url))
         tab.on("console", lambda line: line.type == "error" and errors.append(line.text))
         tab.on("pageerror", lambda error: errors.append(error))
@@ -230,3 +281,28 @@ def test_in_a_browser_it_draws_with_no_request_no_error_and_no_upload_button(
     assert errors == []
     local = {"Download plot as a PNG", "Zoom", "Pan", "Zoom in", "Zoom out", "Autoscale"}
     assert set(buttons) == local | {"Reset axes"}
+
+
+@pytest.mark.real
+def test_in_a_narrow_browser_the_contents_open_and_the_outputs_filter(findings, tmp_path):
+    few = replace(findings, found={"generation": findings["generation"]})
+    (path := tmp_path / "report.html").write_bytes(page.render([few]))
+    labelled = few.outcomes("generation").frame
+    labels = labelled["outcome"].mask(labelled["flagged"], "Baseline degenerate")
+    kept = labels[labelled["condition"] == "D"].value_counts()
+    with chromium(width=800) as tab:
+        tab.goto(path.as_uri())
+        assert tab.evaluate("document.documentElement.scrollWidth") == 800
+        tab.click(".contents summary")
+        tab.click(".contents >> text=The outputs")
+        assert tab.url.endswith("#outputs-1") and not tab.is_visible(".contents a")
+        browser = tab.locator("#outputs-1")
+        rows = browser.locator("details:visible")
+        changed = labelled.query("prompt == 1")["first_divergence"].count()
+        assert rows.nth(1).locator(".pdsf-changes > span:visible").count() == changed > 0
+        browser.get_by_label("Find text").fill(few["generation"].prompts[3].upper())
+        assert rows.count() == 1
+        browser.get_by_label("Find text").fill("")
+        for name in {*labelled["condition"], *labels} - {"D", kept.index[-1]}:
+            browser.get_by_label(name, exact=True).uncheck()
+        assert rows.count() == kept.iloc[-1] < SMALL.behaviour_prompts

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -111,6 +112,12 @@ def test_the_page_compares_the_models_and_links_their_reports(whole, models):
     assert "<i>llama" not in content
     reports = [path.as_posix() for path in results(whole) if path.name == "report.html"]
     assert [f'href="{path}"' in content for path in reports] == [True, True]
+    for report in (whole / path for path in reports):
+        back = re.search(r'href="([^"]*)">← The whole study', report.read_text("utf-8"))[1]
+        assert (report.parent / back).resolve() == (whole / "index.html").resolve()
+    for path, place in re.findall(r'href="(runs/[^"]*)#([^"]*)"', content):
+        assert f'id="{place}"' in (whole / path).read_text("utf-8")
+    assert re.search("Not run on these prompts:</b> Thin shell; .*Static scaffold", content)
     for saved in whole.glob("runs/*/*/lens.pdsf"):
         assert len(pdsf.Lens.load(saved).layers) == tiny.LAYERS
 

@@ -59,10 +59,15 @@ class Published:
     style: str
     compute: Callable[[Any, str], float]
 
-    def __str__(self) -> str:
+    @property
+    def reported(self) -> str:
+        """The paper's figures."""
         if isinstance(self.figures, str):
-            return f"{self.quantity}: {self.figures}"
-        return f"{self.quantity}: " + ", ".join(map(" ".join, self.figures.items()))
+            return self.figures
+        return ", ".join(map(" ".join, self.figures.items()))
+
+    def __str__(self) -> str:
+        return f"{self.quantity}: {self.reported}"
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,11 @@ class Claim:
     needs: Sequence[Need] = ()
     beside: Sequence[str] = ()
     unit: str = "prompts"
+
+    @property
+    def key(self) -> str:
+        """Its name in a page's links."""
+        return "claim-" + self.name.lower().replace(" ", "-")
 
     @property
     def pattern(self) -> list[Need]:

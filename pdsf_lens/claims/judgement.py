@@ -8,7 +8,7 @@ interval is on the right side, failed when all of it is on the wrong side, and o
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ VERDICTS = {
     HOLDS: "The pattern is there, and leads every control by more than the margin.",
     SEEN: "The pattern is there, and a named control gives as much, within the margin, or more.",
     NOT_SEEN: "The interval rules the pattern out, on this model and these prompts.",
-    OPEN: "The interval allows more than one of these.",
+    OPEN: "These prompts cannot decide between the other verdicts.",
     UNTESTED: "The experiment was not run, or cannot apply.",
 }
 OVERALL = "overall"
@@ -32,8 +32,32 @@ MOST_PROMPTS = 10_000
 
 
 @dataclass(frozen=True)
+class Bracket:
+    """The effect of a claim's subject or of a control, with its interval."""
+
+    name: str
+    value: float
+    low: float
+    high: float
+    style: str
+
+    @property
+    def numbers(self) -> str:
+        """The value, and then its interval."""
+        value, low, high = (f"{x:z{self.style}}" for x in (self.value, self.low, self.high))
+        return f"{value} ({low} to {high})"
+
+    def __str__(self) -> str:
+        return f"{self.name[0].upper()}{self.name[1:]}: {self.numbers}"
+
+
+@dataclass(frozen=True)
 class Judgement:
-    """A verdict with its reason, the effect with its interval, and the nearest control's effect."""
+    """A verdict with its reason, the effect with its interval, and the nearest control's effect.
+
+    `brackets` has the effect and then every control's, for a chart. `needs` has the rest of the
+    pattern.
+    """
 
     claim: Claim = field(repr=False)
     verdict: str
@@ -48,10 +72,22 @@ class Judgement:
     prompts_needed: float = np.nan
     observed: str = ""
     control: str = ""
+    brackets: tuple[Bracket, ...] = ()
+    needs: tuple[Bracket, ...] = ()
+
+    @property
+    def controls(self) -> list[Bracket]:
+        """The controls that were judged, from the strongest to the weakest."""
+        judged = [each for each in self.brackets[1:] if each.name not in self.claim.beside]
+        return sorted(judged, key=lambda each: -self.claim.quantity.strength(each.value))
 
     def row(self) -> dict[str, Any]:
         """The judgement as a row of a table."""
-        return vars(self) | {"claim": self.claim.name, "quantity": self.claim.quantity.name}
+        cells = {name: vars(self)[name] for name in COLUMNS[:-1]}
+        return cells | {"claim": self.claim.name, "quantity": self.claim.quantity.name}
+
+
+COLUMNS = [*(f.name for f in fields(Judgement) if f.name not in ("brackets", "needs")), "quantity"]
 
 
 def judge(claim: Claim, trial: Trial | str, twin: Trial | str) -> Judgement:
@@ -110,9 +146,8 @@ class _Hearing:
             low, high = max(low, 0 if quantity.lower else -1), min(high, 1)
         return quantity.value(value), low, high
 
-    def _worded(self, name: str, effect: Effect, quantity: Quantity) -> str:
-        value, low, high = (f"{x:z{quantity.style}}" for x in self._shown(effect, quantity))
-        return f"{name[0].upper()}{name[1:]}: {value} ({low} to {high})"
+    def _bracket(self, name: str, effect: Effect, quantity: Quantity) -> Bracket:
+        return Bracket(name, *self._shown(effect, quantity), quantity.style)
 
     def judgement(self) -> Judgement:
         claim, quantity = self.claim, self.claim.quantity
@@ -143,8 +178,10 @@ class _Hearing:
         }
         where = ", ".join(str(k) for k in self.layers if verdicts[k] == HOLDS)
         layered = self._where(where) if len(self.layers) > 1 else ""
-        shown = {quantity: self.own} | {need.quantity: self.needs[need] for need in claim.needs}
+        own = self._bracket(quantity.name, self.own, quantity)
+        needs = [self._bracket(n.quantity.name, self.needs[n], n.quantity) for n in claim.needs]
         others = self.others | {key: self._strength(self.trial, key) for key in claim.beside}
+        controls = [self._bracket(name, effect, quantity) for name, effect in others.items()]
         return Judgement(
             claim,
             str(verdict),
@@ -155,8 +192,10 @@ class _Hearing:
             explained,
             where,
             needed,
-            ". ".join(self._worded(own.name, effect, own) for own, effect in shown.items()),
-            ". ".join(self._worded(name, effect, quantity) for name, effect in others.items()),
+            ". ".join(map(str, [own, *needs])),
+            ". ".join(map(str, controls)),
+            (own, *controls),
+            tuple(needs),
         )
 
     def _where(self, layers: str) -> str:

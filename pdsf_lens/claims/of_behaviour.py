@@ -21,6 +21,7 @@ WITH_D = {
     "mean at D's push": "D's shared mean alone",
     "isotropic at D's push": "any direction at D's push",
 }
+AMONG_CHANGED = "These count only the outputs that changed, where the verdict counts all"
 FIRST_TOKEN = {
     "section": "timing",
     "trial": "first-token",
@@ -50,8 +51,7 @@ def _from_s(trial: Trial, condition: str, measured: str) -> Effect:
 
 @claim(
     "Direction over length",
-    section="effects",
-    trial="direction",
+    section="direction",
     statement="Turning a state matters more than changing its length by the same distance.",
     published=[
         Published("KL", {"F mixed": "2.85", "F halved": "0.047"}, ".3f", _summary("effects", "kl"))
@@ -105,7 +105,7 @@ def parts_recover(trial: Trial, condition: str) -> Effect:
             ".1%",
             _summary("generation", "paper_immediate"),
         ),
-        "Among outputs that changed",
+        AMONG_CHANGED,
     ],
     quantity=Quantity("the lead over S in first tokens changed", ".0%", share=True),
     bar=SHARE_MARGIN,
@@ -118,7 +118,7 @@ def d_acts_at_once(trial: Trial, condition: str) -> Effect:
 
 @claim(
     "D moves the prediction",
-    statement="The same by KL, which also sees changes too small to flip a token.",
+    statement="Rotating D moves the first token's probabilities more than rotating S.",
     published=["No figure"],
     quantity=Quantity("the first token's KL over S's", ".2f", ratio=True),
     bar=KL_MARGIN,
@@ -130,7 +130,7 @@ def d_moves_the_prediction(trial: Trial, condition: str) -> Effect:
 
 
 FIRST_DIVERGENCE = Published(
-    "Mean first divergence",
+    "Mean tokens before the first change",
     {"D": "1.17", "S": "5.63", "F-topK": "6.52", "random": "22.86"},
     ".2f",
     _summary("generation", "paper_mean"),
@@ -141,7 +141,7 @@ FIRST_DIVERGENCE = Published(
     "S acts later",
     section="timing",
     statement="Rotating S changes the output some tokens later than rotating D.",
-    published=[FIRST_DIVERGENCE],
+    published=[FIRST_DIVERGENCE, AMONG_CHANGED],
     quantity=Quantity("the delay after D in tokens", ".1f"),
     subject="S",
     bar=TOKEN_MARGIN,
@@ -167,7 +167,7 @@ def s_acts_later(trial: Trial, condition: str) -> Effect:
     "No boundary after S",
     section="timing",
     statement="Rotating F-topK changes the output as soon as rotating S does.",
-    published=[FIRST_DIVERGENCE],
+    published=[FIRST_DIVERGENCE, AMONG_CHANGED],
     quantity=Quantity("the nearness to S in tokens", ".1f"),
     subject="F-topK",
     bar=None,
@@ -208,7 +208,7 @@ def d_reframes(trial: Trial, condition: str) -> Effect:
     "F-topK changes like S",
     section="outcomes",
     statement="Rotating F-topK gives the same kinds of change as rotating S, and D does not.",
-    published=["Frame-shift: S 8.8%, F-topK 6.5%"],
+    published=[_shares("Frame-shift", {bin: SHIFTS[bin] for bin in ("S", "F-topK")})],
     quantity=Quantity("the drop in Frame-shifts from D", ".0%", share=True),
     subject="F-topK",
     bar=None,

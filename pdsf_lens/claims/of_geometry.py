@@ -166,7 +166,7 @@ def _beyond_shifted(trial: Trial) -> Effect:
 @claim(
     "Anchoring adds folding",
     section="complexity",
-    statement="Anchoring on the prediction makes that rise steeper.",
+    statement="Anchoring on the prediction makes folding differ more between D and F.",
     published=[
         Published(
             "Complexity gradient that shifted PCA recovers",

@@ -41,16 +41,27 @@ def paper_tasks(folder: str | Path, settings: ReportOptions) -> list[Task]:
     ]
 
 
+def _ours(published: Published, findings: Findings, key: str) -> str:
+    value = math.nan
+    with suppress(Refusal):
+        value = published.compute(findings, key)
+    return "–" if pd.isna(value) else format(value, published.style)
+
+
+def measured_alike(published: Published, findings: Findings) -> str:
+    """A published quantity as the paper defines it, on any prompts and settings."""
+    if isinstance(published.figures, str) or set(published.figures) <= set(KINDS.values()):
+        return _ours(published, findings, "")
+    return ", ".join(f"{key} {_ours(published, findings, key)}" for key in published.figures)
+
+
 def _rows(published: Published, findings: Findings) -> Iterator[tuple[str, str, str]]:
     """The quantity, the paper's figure and ours, for each figure that belongs to these prompts."""
     name, figures = findings.info.set_name, published.figures
     for key, figure in ({KINDS[name]: figures} if isinstance(figures, str) else figures).items():
         by_set = key in KINDS.values()
         if key == KINDS[name] if by_set else name == EDITED_SET:
-            value = math.nan
-            with suppress(Refusal):
-                value = published.compute(findings, key)
-            ours = "–" if pd.isna(value) else format(value, published.style)
+            ours = _ours(published, findings, key)
             yield published.quantity + ("" if by_set else f", {key}"), figure, ours
 
 

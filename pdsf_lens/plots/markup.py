@@ -42,18 +42,26 @@ def table(title: str, frame: pd.DataFrame, reading: str) -> str:
 
 @dataclass(frozen=True)
 class Output:
-    """One generated text, with the characters of its first changed token and a caption."""
+    """One generated text, with the characters of its first changed token, a caption and a label."""
 
     text: str
     mark: Sequence[int] | None = None
     caption: str = ""
+    outcome: str = ""
 
 
 def outputs(prompts: Sequence[str], conditions: Mapping[str, Sequence[Output]], total: int) -> str:
-    """A browser: a fold for each prompt, and a tick box for each condition after the first."""
+    """A browser: a fold for each prompt, and a tick box for each condition and outcome."""
+    outcomes = sorted({each.outcome for some in conditions.values() for each in some} - {""})
     colours = [line["color"] for line in lines_for(list(conditions)[1:]).values()]
     return (
         _templates()
         .get_template("outputs.html")
-        .render(prompts=prompts, conditions=conditions, colours=["#bbbbbb", *colours], total=total)
+        .render(
+            prompts=prompts,
+            conditions=conditions,
+            colours=["#bbbbbb", *colours],
+            outcomes=outcomes,
+            total=total,
+        )
     )

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from .style import BIN_COLOURS, CONTROL, FAINT, panels, plain
 
 # So much of a prompt's end is shown.
-PROMPT_CHARACTERS = 60
+PROMPT_CHARACTERS = 44
 
 
 def state_and_spectrum(
@@ -41,7 +41,7 @@ def _add_state(figure: go.Figure, parts: pd.DataFrame, prompt: str, anchor: str)
     label |= {"showarrow": False, "row": 1, "col": 1, "yshift": 7}
     bar: dict[str, Any] = {"orientation": "h", "width": 0.32, "marker_line_width": 0}
     figure.add_bar(x=[1] * 4, y=[1, 2, 3, 4], marker_color=FAINT, hoverinfo="skip", **bar)
-    figure.add_annotation(text=plain(f"The state after {shown}", 46), y=0, **label)
+    figure.add_annotation(text=plain(f"The state after {shown}", 62), y=0, **label)
     for row, (bin, meaning) in enumerate(meanings.items(), start=1):
         figure.add_bar(
             x=[share[bin]] * 2,

@@ -12,7 +12,9 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from pdsf_lens.claims.glossary import CONTROLS, TERMS, terms_in
 from pdsf_lens.claims.judgement import VERDICTS
+from pdsf_lens.report.strips import Strip
 
 
 @cache
@@ -47,11 +49,14 @@ def _templates(package: str) -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     templates.filters["packed"] = _packed
+    templates.filters["terms"] = terms_in
+    templates.filters["sentence"] = lambda text: text[:1].upper() + text[1:]
+    templates.globals.update(verdicts=VERDICTS, controls=CONTROLS, terms=TERMS, Strip=Strip)
     return templates
 
 
 def document(package: str, template: str, **content: Any) -> bytes:
     """Fill one of a package's templates, which extends `base.html`."""
-    shared = {"scripts": _scripts(), "policy": _policy(_scripts()), "verdicts": VERDICTS}
+    shared = {"scripts": _scripts(), "policy": _policy(_scripts())}
     page = _templates(package).get_template(template).render(**shared, **content)
     return page.encode(errors="replace")

@@ -1,15 +1,16 @@
 """Findings as a page, and as a few lines for a terminal. Nothing here runs a model."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import isnan
 from typing import Any
 
 from pdsf_lens.claims import CLAIMS
 from pdsf_lens.claims.experiments import BEHAVIOUR
 from pdsf_lens.claims.findings import Findings, RunInfo
-from pdsf_lens.claims.replication import beside_published
+from pdsf_lens.claims.replication import beside_published, measured_alike
 from pdsf_lens.report.document import document
-from pdsf_lens.report.sections import GEOMETRY_SECTIONS, SECTIONS
+from pdsf_lens.report.sections import GEOMETRY_SECTIONS, SECTIONS, opening
 
 
 def provenance(info: RunInfo) -> dict[str, Any]:
@@ -43,24 +44,23 @@ def _edits(info: RunInfo) -> bool:
     return not set(BEHAVIOUR) <= set(info.settings["skip"])
 
 
-def render(runs: list[Findings]) -> bytes:
-    """One model's page, with a part for each prompt set."""
-    parts = []
-    for findings in runs:
-        sections = SECTIONS if _edits(findings.info) else GEOMETRY_SECTIONS
-        keys = [section.key for section in sections]
-        parts.append(
-            {
-                "info": findings.info,
-                "warnings": findings.warnings,
-                "judgements": [j for j in findings.judgements() if j.claim.section in keys],
-                "sections": [(section, section.exhibits(findings)) for section in sections],
-                "edits": _edits(findings.info),
-                "provenance": provenance(findings.info),
-            }
-        )
-    content = {"parts": parts, "replication": beside_published(runs)}
+def render(runs: list[Findings], study: str = "") -> bytes:
+    """One model's page, with a part for each prompt set. `study` links to the page of its study."""
+    content = {"parts": [*map(_part, runs)], "replication": beside_published(runs), "study": study}
     return document("pdsf_lens.report", "report.html", model=runs[0].info.model, **content)
+
+
+def _part(findings: Findings) -> dict[str, Any]:
+    sections = SECTIONS if _edits(findings.info) else GEOMETRY_SECTIONS
+    return {
+        "info": findings.info,
+        "warnings": findings.warnings,
+        "opening": opening(findings),
+        "judgements": findings.judgements(),
+        "alike": partial(measured_alike, findings=findings),
+        "sections": [(section, section.exhibits(findings)) for section in sections],
+        "provenance": provenance(findings.info),
+    }
 
 
 def summary(findings: Findings, trial: str) -> Iterator[str]:

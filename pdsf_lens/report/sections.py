@@ -9,9 +9,11 @@ import plotly.graph_objects as go
 
 from pdsf_lens.claims import CLAIMS
 from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.glossary import terms_in
 from pdsf_lens.claims.lenses import evenly
 from pdsf_lens.errors import Refusal
 from pdsf_lens.measures.definition import definitions
+from pdsf_lens.measures.picture import Picture
 from pdsf_lens.results.comparison import Comparison
 
 # These bound the size of the page, however many prompts there are and however long.
@@ -34,6 +36,12 @@ class Exhibit:
     html: str = ""
     fold: str = ""
     reason: str = ""
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """The meanings of the words in the figure's legend."""
+        traces = () if self.figure is None else self.figure.data
+        return terms_in(trace.name or "" for trace in traces if trace.showlegend)
 
 
 View = Callable[[Findings], Exhibit]
@@ -98,7 +106,7 @@ def _browser(experiment: str, fold: str = "") -> View:
     def view(findings: Findings) -> Exhibit:
         run = findings[experiment]
         prompts = [_shortened(text) for text in run.prompts]
-        card = 250 + run.frame["output"].str.len().mean()
+        card = 500 + run.frame["output"].str.len().mean()
         limit = max(1, int(BROWSED_CHARACTERS / (len(run.texts) * card + max(map(len, prompts)))))
         shown = replace(run, prompts=prompts)
         html = shown.browse(outcomes=findings.outcomes(experiment), limit=limit)
@@ -129,6 +137,15 @@ def _trace(findings: Findings) -> Exhibit:
         "bases that were fitted on last tokens."
     )
     return Exhibit(last.plot(), reading)
+
+
+def opening(findings: Findings) -> dict[str, Any] | None:
+    """The picture that opens a page, and the commonest anchors. Older runs have neither."""
+    if not isinstance(picture := findings.found.get("picture"), Picture):
+        return None
+    figure = picture.plot().update_layout(title=None, height=290, margin={"t": 24, "b": 40})
+    anchors = [(token.replace("\n", "↵"), rows) for token, rows in picture.anchors.to_numpy()]
+    return {"figure": figure, "anchors": anchors, "info": findings.info}
 
 
 def _measure_sections() -> Iterator[Section]:
@@ -222,11 +239,19 @@ BEHAVIOUR_SECTIONS = (
         (
             *_measure("effects"),
             _figure("effects", "plot_recovery", "A falling curve is a part being rebuilt."),
+        ),
+    ),
+    Section(
+        "direction",
+        "Direction and length",
+        "A turn, a lengthening and a shortening, each of which moves the state equally far.",
+        (
             _figure(
                 "direction",
-                reading="At one push, a turn, a lengthening and a shortening move the "
-                "state equally far.",
+                reading="This is one layer; the verdict is on the mean over five. The longer a "
+                "bar, the more that change moves the next token's probabilities.",
             ),
+            _table("direction"),
         ),
     ),
     Section("decay", "The decay of F", "Each part during clean generation.", _measure("tracking")),
@@ -246,7 +271,7 @@ BEHAVIOUR_SECTIONS = (
     Section(
         "outputs",
         "The outputs",
-        "Open a prompt to set each output beside its baseline. The first changed token is marked.",
+        "Each row shows where its outputs first change. Open it to read them beside the baseline.",
         (_browser("generation"),),
     ),
 )

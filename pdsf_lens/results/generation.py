@@ -100,11 +100,12 @@ class Generation(Comparison):
             changed = pd.notna(row.first_divergence)
             caption = f"changes at token {row.first_divergence}" if changed else "unchanged"
             caption += f" · push {row.push:.2f}"
-            if outcomes is not None:
-                caption += " · baseline degenerate" if row.flagged else f" · {row.outcome}"
+            label = (
+                "" if outcomes is None else "Baseline degenerate" if row.flagged else row.outcome
+            )
             name = run_name(row.condition, row.layer if in_turn else None)
             mark = self.marks[name][row.prompt]
-            cards.setdefault(name, []).append(markup.Output(row.output, mark, caption))
+            cards.setdefault(name, []).append(markup.Output(row.output, mark, caption, label))
         return markup.outputs(prompts, cards, len(self.prompts))
 
     def _repr_html_(self) -> str:

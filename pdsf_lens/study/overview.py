@@ -1,23 +1,24 @@
 """Saved runs side by side: a page, a table of verdicts, and a few lines for a terminal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from pdsf_lens.claims import CLAIMS
 from pdsf_lens.claims.findings import NOT_RUN, Findings
-from pdsf_lens.claims.judgement import VERDICTS, Judgement
+from pdsf_lens.claims.judgement import COLUMNS, VERDICTS, Judgement
 from pdsf_lens.claims.of_scale import constant_width, judge_widths, widths_frame
 from pdsf_lens.claims.replication import beside_published
 from pdsf_lens.report.document import document
 from pdsf_lens.report.page import provenance
+from pdsf_lens.report.sections import opening
 from pdsf_lens.storage import export_csv, write_atomically
 from pdsf_lens.study.across_models import against_width, by_model
-from pdsf_lens.study.runner import REPORT, JobStatus
+from pdsf_lens.study.runner import PAGE, REPORT, JobStatus
 
-PAGE, TABLE = "index.html", "claims.csv"
+TABLE = "claims.csv"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def _entry(study: Path, run: JobStatus) -> FinishedJob:
 
 
 def _claims_frame(entries: Sequence[FinishedJob]) -> pd.DataFrame:
-    columns = ["model", "d_model", "prompts", *(f.name for f in fields(Judgement)), "quantity"]
+    columns = ["model", "d_model", "prompts", *COLUMNS]
     rows = [
         {"model": info.model, "d_model": info.d_model, "prompts": info.set_name} | judgement.row()
         for entry in entries
@@ -56,6 +57,8 @@ def _page(entries: Sequence[FinishedJob], claims: pd.DataFrame, errors: Sequence
         "study.html",
         sets=sets,
         errors=errors,
+        opening=opening(runs[0]),
+        every_claim=CLAIMS,
         claims=[claim for claim in CLAIMS if (claims["claim"] == claim.name).any()],
         claim_figures={name: by_model(rows) for name, rows in tested.groupby("claim")},
         width_figure=None if widths.empty else against_width(widths),

@@ -18,7 +18,7 @@ from pdsf_lens.report.page import render
 from pdsf_lens.storage import write_atomically
 from pdsf_lens.study.processes import Processes
 
-REPORT = "report.html"
+PAGE, REPORT = "index.html", "report.html"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _run(model: _LazyModel, task: Task, study: Path, say: Say) -> JobStatus:
         folder = _folder(model, task)
         findings = run_task(model.name, model.shelf, task, say, study / folder)
         if not _whole(page := study / folder / REPORT):
-            write_atomically(page, render([findings]))
+            write_atomically(page, render([findings], study=f"../../../{PAGE}"))
     except ModelError as error:
         model.error = one_line(error)
         return JobStatus(model.name, task.name, error=model.error)
