@@ -51,7 +51,7 @@ def by_layer(
             else:
                 add_curve(figure, curve, x, _legend_name(curve), _control_line(variant), col=col)
     for interval in frame.loc[frame["variant"] == "observed", "interval"].dropna().unique():
-        figure.update_layout(legend_title={"text": f"Observed: {interval}", "side": "top"})
+        figure.update_layout(legend_title_text=f"observed: {interval}")
     figure.update_layout(legend=style.LEGEND_BELOW, showlegend=True)
     return only_once(figure.update_xaxes(**whole_ticks(frame[x], 4)))
 
@@ -68,7 +68,7 @@ def by_anchor(frame: pd.DataFrame, *, title: str, axis: str) -> go.Figure:
                 add_curve(figure, curve, "layer", anchor, line, col=col)
             else:
                 add_own_curve(figure, curve, "layer", anchor, col)
-    figure.update_layout(legend=style.LEGEND_BELOW, legend_title={"text": "Anchor", "side": "top"})
+    figure.update_layout(legend=style.LEGEND_BELOW, legend_title_text="anchor")
     return only_once(figure.update_xaxes(**whole_ticks(frame["layer"], 4)))
 
 
@@ -103,6 +103,7 @@ def along_axes(frame: pd.DataFrame, *, title: str, axis: str, shown: int, span: 
                 line={"color": CONTROL, "width": 1, "dash": "dot"},
                 hoverinfo="skip",
                 name=label,
+                cliponaxis=False,
                 showlegend=False,
             )
         owners += [layer] * (len(figure.data) - len(owners))

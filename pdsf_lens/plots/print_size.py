@@ -10,10 +10,12 @@ from .style import LEGEND_BELOW
 
 # Pixels per inch and per point, as browsers count them, and a letter's width over its height.
 INCH, POINT, LETTER = 96, 96 / 72, 0.52
+# About this share of a figure's side is left for an axis and its title.
+PLOTTED = 0.65
 
 
 def for_paper(
-    figure: go.Figure, *, width: float = 3.3, height: float = 2.6, points: float = 8
+    figure: go.Figure, *, width: float = 3.3, height: float = 3, points: float = 8
 ) -> go.Figure:
     """A copy that is `width` by `height` inches, with black text of so many `points` on white.
 
@@ -35,10 +37,17 @@ def for_paper(
         legend=LEGEND_BELOW | {"font_size": size, "title_font_size": size, "tracegroupgap": 0},
     )
     small.update_annotations(font_size=size)
+    per_inch = PLOTTED * INCH / (LETTER * size)
+    row_names = max(map(len, small.layout.yaxis.ticktext or [""]))
+    entries = sum(bool(trace.showlegend) for trace in small.data)
     across = max(1, len({axis.domain for axis in small.select_xaxes()}))
-    for axes, inches in ((small.select_xaxes(), width / across), (small.select_yaxes(), height)):
+    for axes, letters in (
+        (small.select_xaxes(), (width * per_inch - row_names / 2) / across),
+        (small.select_yaxes(), height * per_inch - entries),
+    ):
         for axis in axes:
-            letters = max(8, int(0.7 * inches * INCH / (LETTER * size)))
-            lines = textwrap.wrap(axis.title.text or "", letters, break_long_words=False)
+            lines = textwrap.wrap(
+                axis.title.text or "", max(8, int(letters)), break_long_words=False
+            )
             axis.update(title={"text": "<br>".join(lines), "font_size": size, "standoff": 4})
     return small

@@ -37,6 +37,7 @@ TEMPLATE = go.layout.Template(
         "paper_bgcolor": CLEAR,
         "plot_bgcolor": CLEAR,
         "font_color": INK,
+        "legend_title_side": "top",
         "colorway": OTHER_COLOURS,
         "xaxis": _AXIS | {"title_standoff": 8},
         "yaxis": _AXIS | {"title_standoff": 8, "ticklabelstandoff": 3},
