@@ -135,7 +135,7 @@ def test_verdicts_save_and_make_the_page_again(untrained, tmp_path):
     loaded = pdsf.Result.load(untrained.save(tmp_path / "verdicts.pdsf"))
     pd.testing.assert_frame_equal(loaded.frame, untrained.frame)
     text = Page(loaded.to_html(tmp_path / "page.html").read_bytes()).text
-    assert all(control in text for control in untrained.frame["control"])
+    assert all(each in text for row in untrained.frame["control"] for each in row.split(". "))
     assert "Thin shell" in loaded._repr_html_()
     assert len(loaded.plot().data[0].y) == len(CLAIMS)
 

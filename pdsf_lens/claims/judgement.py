@@ -200,7 +200,9 @@ class _Hearing:
 
     def _where(self, layers: str) -> str:
         tested = f"{len(self.layers)} layers tested"
-        return f"Of {tested}, it holds at {layers}." if layers else f"It holds at none of {tested}."
+        if not layers:
+            return f"It holds at none of {tested}."
+        return f"Of {tested}, it holds at layer{'s' * (',' in layers)} {layers}."
 
     def _needed(self, there: float, ahead: float) -> float:
         """How many prompts would decide, if the estimates stayed. Intervals shrink as 1/√n."""

@@ -29,7 +29,8 @@ class PartsByLayer(Parts):
     """
 
     def __init__(self, parts: Parts, layers: Sequence[int]) -> None:
-        vars(self).update(vars(parts), layers=tuple(layers))
+        vars(self).update(vars(parts))
+        self.layers = tuple(layers)
 
     @property
     def frame(self) -> pd.DataFrame:

@@ -32,17 +32,19 @@ def picture(live: FittedModel, prompt: Prompts | None, layer: Layer) -> Picture:
     bases, held = own.subspaces([block]), own.held
     parts = split(own.states([block])[:, :1], bases, own.directions[:1])
     frame = pick(PartsByLayer(parts, [block]).frame, "variant", "observed")
-    frame = pick(frame, "bin", PARTS).assign(rank=[int(bases.rank(bin)) for bin in PARTS])
+    frame = frame.reset_index(drop=True).assign(rank=[int(bases.rank(bin)) for bin in PARTS])
     spectrum = VarianceSpectrum(live, block).run(controls=False).frame
     near = spectrum["axis"] < spectrum["rank_D"] + spectrum["rank_S"] + AXES_OF_F
     ids = [] if fitted.tokens is None else fitted.tokens.tolist()
     counts = pd.Series(ids).value_counts().head(COMMONEST)
-    anchors = pd.DataFrame({"token": [_named(live, t) for t in counts.index], "rows": counts.array})
+    anchors = pd.DataFrame(
+        {"token": [_named(live, t) for t in counts.index], "rows": counts.to_numpy()}
+    )
     subject = f"“{held.texts[0]}”" if held.texts else "the first prompt"
     if held.rows is not None:
         subject += f", at position {held.rows['position'].iloc[0]}"
     token = "" if held.tokens is None else _named(live, int(held.tokens[0]))
-    spectrum = spectrum.loc[near, ["axis", "bin", "value"]]
+    spectrum = spectrum.loc[near, ["axis", "bin", "value"]].reset_index(drop=True)
     return Picture(frame, own.provenance(layers=[block]), spectrum, anchors, subject, token)
 
 

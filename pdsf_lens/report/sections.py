@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from pdsf_lens.claims import CLAIMS
-from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.findings import NOT_RUN, Findings
 from pdsf_lens.claims.glossary import terms_in
 from pdsf_lens.claims.lenses import evenly
+from pdsf_lens.claims.trial import interval
 from pdsf_lens.errors import Refusal
 from pdsf_lens.measures.definition import definitions
 from pdsf_lens.measures.picture import Picture
+from pdsf_lens.plots import behaviour
 from pdsf_lens.results.comparison import Comparison
 
 # These bound the size of the page, however many prompts there are and however long.
@@ -139,6 +142,26 @@ def _trace(findings: Findings) -> Exhibit:
     return Exhibit(last.plot(), reading)
 
 
+def _direction_by_layer(findings: Findings) -> Exhibit:
+    if isinstance(trial := findings.trials.get("direction", NOT_RUN), str):
+        raise Refusal(trial)
+    curves = []
+    for name in ("turn", "lengthen", "shorten"):
+        value, reach = interval(trial[name, "log KL"])
+        logs = pd.DataFrame({"value": value, "low": value - reach, "high": value + reach})
+        curves.append(logs.transform("exp").reset_index().assign(condition=name))
+    figure = behaviour.curves(
+        pd.concat(curves),
+        x="layer",
+        title="A turn and two changes of length, by depth (90% intervals)",
+        x_axis="edited layer",
+        y_axis="geometric mean KL in nats",
+        mode="lines+markers",
+    )
+    reading = "The verdict rests on how far the turn's curve lies above the higher of the others."
+    return Exhibit(figure.update_yaxes(type="log", dtick="D2", tickformat="~g"), reading)
+
+
 def opening(findings: Findings) -> dict[str, Any] | None:
     """The picture that opens a page, and the commonest anchors. Older runs have neither."""
     if not isinstance(picture := findings.found.get("picture"), Picture):
@@ -246,11 +269,8 @@ BEHAVIOUR_SECTIONS = (
         "Direction and length",
         "A turn, a lengthening and a shortening, each of which moves the state equally far.",
         (
-            _figure(
-                "direction",
-                reading="This is one layer; the verdict is on the mean over five. The longer a "
-                "bar, the more that change moves the next token's probabilities.",
-            ),
+            _direction_by_layer,
+            _figure("direction", reading="The same at 15% depth alone, and at two sizes of push."),
             _table("direction"),
         ),
     ),
