@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from pdsf_lens.claims import CLAIMS
-from pdsf_lens.claims.findings import Findings
+from pdsf_lens.claims.findings import NOT_RUN, Findings
+from pdsf_lens.claims.glossary import terms_in
 from pdsf_lens.claims.lenses import evenly
+from pdsf_lens.claims.trial import interval
 from pdsf_lens.errors import Refusal
 from pdsf_lens.measures.definition import definitions
+from pdsf_lens.measures.picture import Picture
+from pdsf_lens.plots import behaviour
 from pdsf_lens.results.comparison import Comparison
 
 # These bound the size of the page, however many prompts there are and however long.
@@ -34,6 +39,12 @@ class Exhibit:
     html: str = ""
     fold: str = ""
     reason: str = ""
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """The meanings of the words in the figure's legend."""
+        traces = () if self.figure is None else self.figure.data
+        return terms_in(trace.name or "" for trace in traces if trace.showlegend)
 
 
 View = Callable[[Findings], Exhibit]
@@ -98,7 +109,7 @@ def _browser(experiment: str, fold: str = "") -> View:
     def view(findings: Findings) -> Exhibit:
         run = findings[experiment]
         prompts = [_shortened(text) for text in run.prompts]
-        card = 250 + run.frame["output"].str.len().mean()
+        card = 500 + run.frame["output"].str.len().mean()
         limit = max(1, int(BROWSED_CHARACTERS / (len(run.texts) * card + max(map(len, prompts)))))
         shown = replace(run, prompts=prompts)
         html = shown.browse(outcomes=findings.outcomes(experiment), limit=limit)
@@ -129,6 +140,35 @@ def _trace(findings: Findings) -> Exhibit:
         "bases that were fitted on last tokens."
     )
     return Exhibit(last.plot(), reading)
+
+
+def _direction_by_layer(findings: Findings) -> Exhibit:
+    if isinstance(trial := findings.trials.get("direction", NOT_RUN), str):
+        raise Refusal(trial)
+    curves = []
+    for name in ("turn", "lengthen", "shorten"):
+        value, reach = interval(trial[name, "log KL"])
+        logs = pd.DataFrame({"value": value, "low": value - reach, "high": value + reach})
+        curves.append(logs.transform("exp").reset_index().assign(condition=name))
+    figure = behaviour.curves(
+        pd.concat(curves),
+        x="layer",
+        title="A turn and two changes of length, by depth (90% intervals)",
+        x_axis="edited layer",
+        y_axis="geometric mean KL in nats",
+        mode="lines+markers",
+    )
+    reading = "The verdict rests on how far the turn's curve lies above the higher of the others."
+    return Exhibit(figure.update_yaxes(type="log", dtick="D2", tickformat="~g"), reading)
+
+
+def opening(findings: Findings) -> dict[str, Any] | None:
+    """The picture that opens a page, and the commonest anchors. Older runs have neither."""
+    if not isinstance(picture := findings.found.get("picture"), Picture):
+        return None
+    figure = picture.plot().update_layout(title=None, height=290, margin={"t": 24, "b": 40})
+    anchors = [(token.replace("\n", "↵"), rows) for token, rows in picture.anchors.to_numpy()]
+    return {"figure": figure, "anchors": anchors, "info": findings.info}
 
 
 def _measure_sections() -> Iterator[Section]:
@@ -205,7 +245,7 @@ BEHAVIOUR_SECTIONS = (
             _figure(
                 "depth",
                 "plot_depth",
-                "A bin matters for more than its size where the left map is brighter than the "
+                "A bin matters for more than its size where the left map is darker than the "
                 "push on the right explains; the matched rows all have D's push.",
             ),
             _figure(
@@ -222,11 +262,16 @@ BEHAVIOUR_SECTIONS = (
         (
             *_measure("effects"),
             _figure("effects", "plot_recovery", "A falling curve is a part being rebuilt."),
-            _figure(
-                "direction",
-                reading="At one push, a turn, a lengthening and a shortening move the "
-                "state equally far.",
-            ),
+        ),
+    ),
+    Section(
+        "direction",
+        "Direction and length",
+        "A turn, a lengthening and a shortening, each of which moves the state equally far.",
+        (
+            _direction_by_layer,
+            _figure("direction", reading="The same at 15% depth alone, and at two sizes of push."),
+            _table("direction"),
         ),
     ),
     Section("decay", "The decay of F", "Each part during clean generation.", _measure("tracking")),
@@ -246,7 +291,7 @@ BEHAVIOUR_SECTIONS = (
     Section(
         "outputs",
         "The outputs",
-        "Open a prompt to set each output beside its baseline. The first changed token is marked.",
+        "Each row shows where its outputs first change. Open it to read them beside the baseline.",
         (_browser("generation"),),
     ),
 )

@@ -16,7 +16,7 @@ from pdsf_lens.plots import behaviour, markup
 from pdsf_lens.results import statistics
 from pdsf_lens.results.comparison import Comparison
 from pdsf_lens.results.recorded import LENGTHS, Recorded, lengths
-from pdsf_lens.results.result import Result, pick
+from pdsf_lens.results.result import Names, Result, pick
 
 DISPLAYED_PROMPTS = 100
 
@@ -62,11 +62,13 @@ class Generation(Comparison):
         )
         return lengths(self.before, self.after, layers)
 
-    def plot_record(self, *, value: str = "change", layer: Layer | None = None) -> go.Figure:
+    def plot_record(
+        self, *, value: str = "change", layer: Layer | None = None, bins: Names = None
+    ) -> go.Figure:
         """One column of `recorded()` by step, at one layer: by default the highest."""
         if value not in LENGTHS:
             raise Refusal(f"Unknown value {value!r}. Choose from {', '.join(LENGTHS)}.")
-        frame = self.recorded()
+        frame = pick(self.recorded(), "bin", bins)
         block = (
             frame["layer"].max() if layer is None else block_of(layer, self.provenance["n_layers"])
         )
@@ -98,11 +100,12 @@ class Generation(Comparison):
             changed = pd.notna(row.first_divergence)
             caption = f"changes at token {row.first_divergence}" if changed else "unchanged"
             caption += f" · push {row.push:.2f}"
-            if outcomes is not None:
-                caption += " · baseline degenerate" if row.flagged else f" · {row.outcome}"
+            label = (
+                "" if outcomes is None else "Baseline degenerate" if row.flagged else row.outcome
+            )
             name = run_name(row.condition, row.layer if in_turn else None)
             mark = self.marks[name][row.prompt]
-            cards.setdefault(name, []).append(markup.Output(row.output, mark, caption))
+            cards.setdefault(name, []).append(markup.Output(row.output, mark, caption, label))
         return markup.outputs(prompts, cards, len(self.prompts))
 
     def _repr_html_(self) -> str:
