@@ -1,6 +1,5 @@
 """Generating the baseline and every edit of every prompt in one loop."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,8 @@ from pdsf_lens.interventions.decoding import DecodedArms, decode_arms
 from pdsf_lens.interventions.editing_call import EditingCall
 from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.models.engine.replay import NEVER
-from pdsf_lens.models.tokenizing import decode_text, stop_tokens
+from pdsf_lens.models.token_text import spell
+from pdsf_lens.models.tokenizing import stop_tokens
 from pdsf_lens.prompts import PromptSet
 from pdsf_lens.results.generation import Generation, run_name
 
@@ -77,6 +77,12 @@ def _first_difference(a: list[int], b: list[int]) -> int:
     return next((step for step, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), NEVER)
 
 
+def _mark(spelt: tuple[str, list[tuple[int, int]]], step: int) -> list[int] | None:
+    """The changed token's characters. A stop token has none, and comes last."""
+    text, spans = spelt
+    return None if step == NEVER else list([*spans, (len(text), len(text))][step])
+
+
 def _outputs(
     decoded: DecodedArms, arms: Sequence[Arm], names: Sequence[str]
 ) -> tuple[pd.DataFrame, list[Any]]:
@@ -89,20 +95,10 @@ def _outputs(
         for arm in zip(ids, kept, strict=True)
     ]
     stops = set(stop_tokens(model))
-
-    def text(ids: list[int]) -> str:
-        return decode_text(model, [token for token in ids if token not in stops])
-
-    def mark(ids: list[int], whole: str, step: int) -> list[int] | None:
-        """The changed token's characters. One that ends inside a character takes all of it."""
-        if step == NEVER:
-            return None
-        start = len(os.path.commonprefix([text(ids[:step]), whole]))
-        return [start, min(len(whole), max(start + 1, len(text(ids[: step + 1]))))]
-
-    texts = [[text(ids) for ids in rows] for rows in tokens]
+    spelt = [[spell(model, [t for t in ids if t not in stops]) for ids in rows] for rows in tokens]
+    texts = [[text for text, _ in rows] for rows in spelt]
     first = [list(map(_first_difference, rows, tokens[0])) for rows in tokens]
-    marks = [list(map(mark, *rows)) for rows in zip(tokens, texts, first, strict=True)]
+    marks = [list(map(_mark, *rows)) for rows in zip(spelt, first, strict=True)]
     frame: pd.DataFrame = comparison_frame(
         arms,
         np.arange(len(prompts)),

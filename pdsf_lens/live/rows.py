@@ -19,7 +19,8 @@ from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import capture_positions
 from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.engine.streams import in_prompt_order
-from pdsf_lens.models.tokenizing import Encoding, Ids, decode_text
+from pdsf_lens.models.token_text import token_labels
+from pdsf_lens.models.tokenizing import Encoding, Ids
 from pdsf_lens.positions import as_plain, positions_in
 from pdsf_lens.prompts import PromptSet
 
@@ -34,13 +35,12 @@ def _labels(model: Model, ids: Sequence[Ids], prompts: Indices, positions: Indic
         p: list(accumulate(ids[p], lambda so_far, token: hash((so_far, token))))
         for p in set(prompts)
     }
-    tokens = [ids[p][i] for p, i in zip(prompts, positions, strict=True)]
-    spelt = {token: decode_text(model, [token]) for token in set(tokens)}
+    labels = {p: token_labels(model, ids[p]) for p in set(prompts)}
     return pd.DataFrame(
         {
             "prompt": prompts,
             "position": positions,
-            "token": [spelt[token] for token in tokens],
+            "token": [labels[p][i] for p, i in zip(prompts, positions, strict=True)],
             "context": [contexts[p][i] for p, i in zip(prompts, positions, strict=True)],
         }
     )

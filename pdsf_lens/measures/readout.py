@@ -12,18 +12,20 @@ import torch
 from pdsf_lens.arguments import whole_number
 from pdsf_lens.decomposition.fit_and_split import split
 from pdsf_lens.live.fitted_model import FittedModel
-from pdsf_lens.measures.trace import one_prompt
-from pdsf_lens.models.tokenizing import decode_text
+from pdsf_lens.measures.trace import OfOnePrompt, one_prompt
+from pdsf_lens.models.token_text import decode_text
 from pdsf_lens.plots.tokens_and_prompts import labelled_bars
-from pdsf_lens.results.result import Result, tidy
+from pdsf_lens.results.result import tidy
+
+TITLE = "Tokens that each part promotes and suppresses"
 
 
 def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Readout:
     """The tokens that each part of one prompt's state raises and lowers most."""
-    fit, top = live.fit, whole_number("top", top)
+    fit, top, prompt = live.fit, whole_number("top", top), one_prompt(text)
     block, bins = fit.block(layer), fit.subspaces(fit.layers).named(bins)
     with live.running() as model:
-        states, anchors = live.observe_in(model, one_prompt(text), [block])
+        states, anchors = live.observe_in(model, prompt, [block])
     parts, head = split(states[0], live.subspaces([block]).at(0), anchors), model.head
     logits = head.read(torch.cat([parts[bin] for bin in bins]) * head.scale(parts.state))
     logits = logits[:, : len(model.tokenizer)]
@@ -34,22 +36,25 @@ def readout(live: FittedModel, text: Any, layer: Any, bins: Any, top: int) -> Re
     ids = tokens.flatten().tolist()
     frame = frame.assign(layer=block, token=[decode_text(model, [t]) for t in ids], token_id=ids)
     frame = frame[frame["value"] != 0].reset_index(drop=True)
-    return Readout(frame, live.fit.provenance(model.provenance(), layers=[block]))
+    return Readout(frame, live.fit.provenance(model.provenance(), layers=[block]), prompt.texts[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Readout(Result):
+class Readout(OfOnePrompt):
     """The `token`s that each `bin` promotes and suppresses, with the `value` added to the logit.
 
     >>> list(lens.readout("The capital of France is", layer=-1).summary().columns)
     ['promotes', 'suppresses']
     """
 
-    title = "Tokens that each part promotes and suppresses"
     reading = (
         "This reads each part straight through the unembedding, skipping the later blocks; the "
         "random bin shows what arbitrary directions look like."
     )
+
+    @property
+    def title(self) -> str:
+        return self._quoted(TITLE)
 
     def summary(self) -> pd.DataFrame:
         """The tokens, strongest first."""
@@ -58,4 +63,5 @@ class Readout(Result):
 
     def plot(self) -> go.Figure:
         """The tokens as bars."""
-        return labelled_bars(self.frame, title=self.title, label="token", axis="logit added")
+        bars = labelled_bars(self.frame, title=TITLE, label="token", axis="logit added")
+        return self._with_prompt(bars)

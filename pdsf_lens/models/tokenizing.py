@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
+from pdsf_lens.models.token_text import decode_text
 from pdsf_lens.prompts import PromptSet
 
 Ids = tuple[int, ...]
@@ -148,11 +149,6 @@ def stop_tokens(model: Model) -> list[int]:
     named = [model.tokenizer.eos_token_id, _end_of_turn(model.tokenizer)]
     listed = [np.ravel(ids) for ids in [*named, *model.listed_stop_tokens()] if ids is not None]
     return sorted({int(token) for ids in listed for token in ids})
-
-
-def decode_text(model: Model, ids: Sequence[int]) -> str:
-    """The text of some ids, exactly as they spell it."""
-    return model.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
 
 def token_ids(model: Model, tokens: Any) -> Int[Tensor, "..."]:

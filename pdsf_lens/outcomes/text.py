@@ -16,6 +16,7 @@ _LETTER = rf"(?:[^\W_{SYLLABIC}]|[{_VOWEL_SIGNS}])"
 _TOKEN = re.compile(rf"([{SYLLABIC}]|{_LETTER}+(?:['_]+{_LETTER}+)*)|(\S)")
 _SYLLABLE = re.compile(f"[{SYLLABIC}]")
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>|<(?:eos|bos|pad|end_of_turn|/s)>")
+_FRAGMENT = re.compile(r"⟨[89A-F][0-9A-F](?: [0-9A-F]{2})*⟩")  # bytes that make no character
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _CODE_LINE = re.compile(
     r"""
@@ -61,6 +62,7 @@ def read(text: str) -> Text:
     >>> read("It's 東京!").tokens
     ("it's", '東', '京', '!')
     """
+    text = _FRAGMENT.sub("\ufffd", text)
     raw = _CONTROL_TOKEN.sub("", unicodedata.normalize("NFKC", text)).translate(_QUOTES)
     found = _TOKEN.findall(raw.casefold())
     words = tuple(word for word, _ in found if word)
