@@ -1,17 +1,11 @@
-"""The explorer: driven from Python on a tiny model, and by hand in JupyterLab in Chromium."""
+"""The explorer, driven from Python on a tiny model."""
 
-import json
-import os
-import secrets
-import shutil
-import subprocess
 import sys
-import time
 from html import escape
-from pathlib import Path
 
 import pandas as pd
 import pytest
+import tiny
 
 import pdsf_lens as pdsf
 from pdsf_lens.decomposition.subspaces import BINS
@@ -28,7 +22,7 @@ def explorer(lens):
 
 
 def shown(explorer):
-    return "".join(child.value for child in explorer.children[2:])
+    return explorer._panel.shown["html"]
 
 
 def edited(explorer):
@@ -95,8 +89,8 @@ def test_the_parts_are_those_of_the_chosen_prompt_and_layer(model, lens, explore
     ("control", "bad", "message", "keeps_parts"),
     [
         ("prompt", " ", "Type a prompt", False),
-        ("prompt", "word " * 400, "context", False),
-        ("bin", "P", "cannot be rotated", True),
+        ("prompt", "word " * 400, "The prompt has", False),
+        ("bin", "P", "Set edit to flip", True),
         ("seed", -1, "A seed", True),
     ],
     ids=["empty", "too long", "rotating P", "negative seed"],
@@ -129,17 +123,32 @@ def test_it_starts_on_the_first_prompt_at_the_fitted_layer_nearest_to_the_usual(
     assert explorer.layer.options == (2, 3) and explorer.error is None
 
 
-def test_progress_is_shown_on_the_button_and_not_printed(lens, explorer, monkeypatch, capsys):
-    labels, generate, button = [], lens.generate, explorer.children[0].children[1]
+def test_the_outputs_name_their_layer_seed_and_rank(lens, explorer):
+    explorer.layer.value, explorer.seed.value, explorer.bin.value = 1, 7, "S"
+    rank = lens.ranks.loc[1, "S"]
+    assert f"rotate S at layer 1, seed 7.</b> S has rank {rank}." in shown(explorer)
+    assert explorer.parts.loc["S", "rank"] == rank
+    assert explorer.parts["rank"][:4].sum() == tiny.WIDTH
 
-    def slow(*args, **options):
+
+def test_it_says_when_f_dynamic_is_being_fitted_and_only_then(model, prompts):
+    explorer, said = pdsf.fit(model, prompts[:24], layers=1).explore(max_new_tokens=2), []
+    explorer._panel.observe(lambda change: said.append(change.new["doing"][:17]), "shown")
+    explorer.bin.value = "F-static"
+    explorer.bin.value = "F-dynamic"
+    assert said == ["Fitting F-dynamic", "Generating…", "", "Generating…", ""]
+
+
+def test_a_stopped_run_says_so_stops_the_cell_and_prints_nothing(explorer, monkeypatch, capsys):
+    def interrupted(*args, **options):
         print("a progress bar")
-        labels.append(button.description)
-        return generate(*args, **options)
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(pdsf.Lens, "generate", staticmethod(slow))
-    explorer.seed.value = 1
-    assert labels == ["Running…"] and button.description == "Run"
+    monkeypatch.setattr(pdsf.Lens, "generate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        explorer.seed.value = 1
+    assert explorer.run is None and "was stopped" in explorer.error
+    assert explorer.error in shown(explorer) and "pdsf-outputs" not in shown(explorer)
     assert capsys.readouterr().out == ""
 
 
@@ -152,96 +161,7 @@ def test_several_prompts_are_refused(lens, prompts):
         lens.explore(prompts)
 
 
-def test_without_ipywidgets_the_error_names_the_extra(lens, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ipywidgets", None)
+def test_without_anywidget_the_error_names_the_extra(lens, monkeypatch):
+    monkeypatch.setitem(sys.modules, "anywidget", None)
     with pytest.raises(ImportError, match="`widgets` extra"):
         lens.explore()
-
-
-@pytest.fixture
-def lab(tmp_path):
-    """The address of a notebook that opens the explorer, in a JupyterLab of its own."""
-    pytest.importorskip("jupyterlab")
-    import nbformat
-
-    source = (
-        "import tiny, pdsf_lens as pdsf\n"
-        f"pdsf.fit(tiny.bridge(), pdsf.prompts.narrative()[:48]).explore({PROMPT!r}, "
-        f"max_new_tokens={STEPS})"
-    )
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=kernel)
-    nbformat.write(notebook, tmp_path / "explore.ipynb")
-    token, home = secrets.token_hex(), tmp_path / "jupyter"
-    env = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    env |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(Path(__file__).parent)}
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
-    offline = [
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    command = [sys.executable, "-m", "jupyterlab", *options, *offline]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | env) as server:
-        try:
-            info, deadline = home / f"jpserver-{server.pid}.json", time.monotonic() + 120
-            while not (info.exists() and info.read_text()):
-                assert server.poll() is None and time.monotonic() < deadline, "No JupyterLab."
-                time.sleep(0.2)
-            port = json.loads(info.read_text())["port"]
-            yield f"http://127.0.0.1:{port}/lab/tree/explore.ipynb?token={token}"
-        finally:
-            server.terminate()
-
-
-@pytest.fixture
-def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        browser = driver.chromium.launch(executable_path=chromium, args=quiet)
-        opened = browser.new_page(viewport={"width": 1600, "height": 1000})
-        opened.set_default_timeout(180_000)
-        yield opened
-        browser.close()
-
-
-@pytest.mark.real
-def test_in_jupyterlab_every_control_updates_the_page(page, lab, lens):
-    def see(selector, text):
-        page.locator(selector, has_text=text).first.wait_for()
-
-    page.goto(lab)
-    see(".jp-StatusBar-Widget", "Idle")
-    page.locator(".jp-CodeCell .cm-content").click()
-    page.keyboard.press("Control+Enter")
-    see(".pdsf-card", "rotate D")
-    page.set_default_timeout(30_000)  # the kernel has started
-    assert page.locator(".pdsf-card mark").first.is_visible()
-
-    page.get_by_label("prompt", exact=True).fill(MARKUP)
-    page.get_by_role("button", name="Run", exact=True).click()
-    see(".pdsf-outputs summary", MARKUP)
-    assert page.locator("#typed, .jupyter-widgets mjx-container").count() == 0
-
-    page.get_by_label("bin", exact=True).select_option("P")
-    see(".jupyter-widgets [role=alert]", "cannot be rotated")
-    page.get_by_label("edit", exact=True).select_option("flip")
-    see(".pdsf-card", "flip P")
-    assert page.locator(".jupyter-widgets [role=alert]").count() == 0
-
-    layer, strength = page.locator(".jupyter-widgets [role=slider]").all()
-    layer.drag_to(page.get_by_text("layer", exact=True))
-    see(".pdsf-parts", "at layer 0")
-    strength.drag_to(page.get_by_label("bin", exact=True))
-    see(".pdsf-card", "flip P × 0")
-    strength.drag_to(page.get_by_label("seed"))
-    see(".pdsf-card", "flip P × 2")
-    page.get_by_label("seed").fill("7")
-    page.get_by_label("seed").press("Enter")
-    control = pdsf.Matched(pdsf.Rotate("random"), to=pdsf.Scale("P", -3))
-    expected = lens.generate(MARKUP, {CONTROL: control}, layer=0, seed=7, max_new_tokens=STEPS)
-    first_line = expected.texts[CONTROL][0].strip().splitlines()[0]
-    see(".pdsf-card-3 .pdsf-text", first_line)

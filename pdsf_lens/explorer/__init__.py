@@ -21,10 +21,10 @@ def explore(lens: Any, prompt: str | None = None, *, max_new_tokens: int = 24) -
     ['baseline', 'rotate S', 'random, matched']
     """
     try:
-        import ipywidgets  # noqa: F401
+        import anywidget  # noqa: F401
     except ImportError as error:
         raise ImportError(
-            "The explorer needs ipywidgets, which the `widgets` extra brings. In the project's "
+            "The explorer needs anywidget, which the `widgets` extra brings. In the project's "
             'folder, run: pip install ".[widgets]"'
         ) from error
     from pdsf_lens.explorer.widget import Explorer

@@ -11,6 +11,7 @@ from pdsf_lens.edits.protocol import Edit, EditFunction, Run, start
 from pdsf_lens.edits.rotate import Mix, Rotate
 from pdsf_lens.edits.scale import Scale
 from pdsf_lens.edits.turn_and_stretch import Turn
+from pdsf_lens.errors import Refusal
 
 CONTROL = "random, matched"
 EDITS: dict[str, Callable[[str], Edit]] = {
@@ -34,12 +35,17 @@ class _Partly:
         return lambda parts, step: torch.lerp(parts.state, whole(parts, step), self.strength)
 
 
-def conditions(edit: str, bin: str, strength: float) -> dict[str, Edit]:
+def conditions(edit: str, bin: str, strength: float, rank: int) -> dict[str, Edit]:
     """The chosen edit, and a turn of the state through the same angle in a random direction.
 
-    >>> list(conditions("remove", "S", 0.5))
+    >>> list(conditions("remove", "S", 0.5, rank=16))
     ['remove S × 0.5', 'random, matched']
     """
+    if rank == 1 and edit in ("rotate", "mix"):
+        raise Refusal(
+            f"{bin} is a single direction, and a line cannot be rotated or mixed. Set edit to flip "
+            "or remove, or choose another bin."
+        )
     chosen = _Partly(EDITS[edit](bin), strength)
     name = f"{edit} {bin}" if strength == 1 else f"{edit} {bin} × {strength:g}"
     # The random bin cannot be its own control, so there the direction comes from the whole space.

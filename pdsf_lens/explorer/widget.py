@@ -13,25 +13,34 @@ from pdsf_lens.arguments import SEED, block_of
 from pdsf_lens.decomposition.subspaces import BINS
 from pdsf_lens.errors import Refusal
 from pdsf_lens.explorer import choices
+from pdsf_lens.explorer.panel import ResultPanel
 from pdsf_lens.explorer.parts_table import parts_of, table
 from pdsf_lens.results.generation import Generation
 
-_READING = (
-    "The first changed token is marked. The control turns the state through the same angle as the "
-    "edit, in a random direction. Try several seeds and prompts before you conclude anything."
-)
+STOPPED = "This run was stopped before it finished. Press Run to start it again."
+_FITTING = "Fitting F-dynamic at layer {}. This generates from the lens's prompts, so it is slow…"
+_OUTPUTS = """<p><b>{edit} at layer {layer}, seed {seed}.</b> {bin} has rank {rank}.</p>{outputs}
+<p>The first changed token is marked. <i>Push</i> is the size of the edit beside that of the state.
+The control turns the state through the same angle as the edit, in a random direction. Try several
+seeds and prompts before you conclude anything.</p>"""
+# The trait by which the browser knows each control's setting.
+_TRAITS = dict.fromkeys(["layer", "bin", "edit"], "index")
+_TRAITS |= dict.fromkeys(["prompt", "strength", "seed", "max_new_tokens"], "value")
 
 
 def _control(kind: Any, description: str, width: str, **options: Any) -> Any:
     style = {"description_width": "initial"}
     layout = {"width": width, "margin": "2px 14px 2px 2px"}
-    return kind(description=description, style=style, layout=layout, **options)
+    control = kind(description=description, style=style, layout=layout, **options)
+    control.continuous_update = True  # so a result dims at the first keystroke
+    return control
 
 
 class Explorer(widgets.VBox):
-    """The controls `prompt`, `layer`, `bin`, `edit`, `strength` and `seed`, and what they show.
+    """Controls for an edit, and the outputs and parts that they give.
 
-    `run` is the `Generation` on show and `parts` the table of parts; each is None after an error
+    The controls are `prompt`, `layer`, `bin`, `edit`, `strength`, `seed` and `max_new_tokens`.
+    `run` is the latest `Generation` and `parts` the table of parts; each is None after an error
     that prevents it. `error` is that error's message.
 
     >>> explorer = lens.explore("Once upon a time", max_new_tokens=4)
@@ -41,80 +50,78 @@ class Explorer(widgets.VBox):
     """
 
     def __init__(self, lens: Any, prompt: str, max_new_tokens: int) -> None:
-        self._lens, self._max_new_tokens = lens, max_new_tokens
-        self._measured: tuple[str, int] | None = None
+        self._lens = lens
         self.run: Generation | None = None
         self.parts: pd.DataFrame | None = None
         self.error: str | None = None
         usual = block_of(0.7, lens.provenance["n_layers"])
         nearest = min(lens.layers, key=lambda layer: abs(layer - usual))
-        # Each change runs the model, so text counts when it is left and sliders when released.
-        late = {"continuous_update": False}
-        self.prompt = _control(widgets.Textarea, "prompt", "100%", value=prompt, rows=2, **late)
+        bins = [*BINS, *lens.provenance.get("own_bins", ())]
+        self.prompt = _control(widgets.Textarea, "prompt", "100%", value=prompt, rows=2)
         self.layer = _control(
-            widgets.SelectionSlider, "layer", "240px", options=lens.layers, value=nearest, **late
+            widgets.SelectionSlider, "layer", "240px", options=lens.layers, value=nearest
         )
-        self.bin = _control(
-            widgets.Dropdown,
-            "bin",
-            "135px",
-            options=[*BINS, *lens.provenance.get("own_bins", ())],
-            value="D",
-        )
+        self.bin = _control(widgets.Dropdown, "bin", "135px", options=bins, value="D")
         self.edit = _control(widgets.Dropdown, "edit", "120px", options=list(choices.EDITS))
         self.strength = _control(
-            widgets.FloatSlider, "strength", "260px", value=1, max=2, step=0.05, **late
+            widgets.FloatSlider, "strength", "260px", value=1, max=2, step=0.05
         )
-        self.seed = _control(widgets.IntText, "seed", "110px", value=SEED, **late)
-        settings = [self.layer, self.bin, self.edit, self.strength, self.seed]
-        for control in (self.prompt, *settings):
-            control.observe(self._refresh, "value")
-        self._button = widgets.Button(description="Run", button_style="primary")
-        self._button.on_click(self._retry)
-        self._message, self._table, self._outputs = (widgets.HTML() for _ in range(3))
-        top = widgets.HBox([self.prompt, self._button])
-        row = widgets.HBox(settings, layout={"flex_flow": "row wrap"})
-        super().__init__([top, row, self._message, self._outputs, self._table])
-        self._refresh()
+        self.seed = _control(widgets.IntText, "seed", "110px", value=SEED)
+        self.max_new_tokens = _control(
+            widgets.IntText, "max_new_tokens", "180px", value=max_new_tokens
+        )
+        self._panel = ResultPanel(**self._settings())
+        self._panel.observe(self._refresh, "wanted")
+        for name, trait in _TRAITS.items():
+            widgets.jsdlink((getattr(self, name), trait), (self._panel, name))
+            getattr(self, name).observe(self._changed, "value")
+        button = widgets.Button(description="Run", button_style="primary", tooltip="Shift+Enter")
+        top = widgets.HBox([self.prompt, button.add_class("pdsf-run")])  # panel.js hears its click
+        others = [self.layer, self.bin, self.edit, self.strength, self.seed, self.max_new_tokens]
+        super().__init__([top, widgets.HBox(others, layout={"flex_flow": "row wrap"}), self._panel])
+        self.add_class("pdsf-explorer")
+        self._panel.wanted = self._settings() | {"attempt": 0}
 
-    def _retry(self, _: Any) -> None:
-        """A click leaves the text box, which has then already run the prompt, unless it failed."""
-        if self.run is None:
-            self._refresh()
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(getattr(self, name), trait) for name, trait in _TRAITS.items()}
 
-    def _refresh(self, _: Any = None) -> None:
-        self._button.description, self.run, self.error = "Running…", None, None
+    def _changed(self, change: Any) -> None:
+        """A change from Python runs at once. The browser asks for a run when its controls rest."""
+        if not change.owner._property_lock:  # which ipywidgets holds during a browser's change
+            self._panel.wanted = self._panel.wanted | self._settings()
+
+    def _refresh(self, change: Any) -> None:
+        chosen = {
+            name: getattr(self, name).options[value] if trait == "index" else value
+            for name, trait in _TRAITS.items()
+            for value in [change.new[name]]
+        }
+        self.run, self.parts, self.error, outputs = None, None, STOPPED, ""
         try:
             with redirect_stdout(StringIO()):  # progress bars would pile up in the notebook's log
-                self._measure()
-                self._generate()
+                outputs, self.error = self._generate(**chosen), None
         except (Refusal, torch.OutOfMemoryError) as error:
-            self.error = str(error)
+            self.error = str(error).replace("Prompt 0", "The prompt", 1)
         finally:
-            self._show()
+            alert = f'<p role="alert">{escape(self.error)}</p>' if self.error else ""
+            parts = "" if self.parts is None else table(self.parts, chosen["layer"])
+            self._show(html=alert + outputs + parts)
 
-    def _measure(self) -> None:
-        wanted = self.prompt.value, self.layer.value
-        if wanted == self._measured:
-            return
-        self.parts = self._measured = None
-        if not self.prompt.value.strip():
+    def _generate(
+        self, prompt: str, layer: int, bin: str, edit: str, strength: float, **options: int
+    ) -> str:
+        """Set `parts` and `run`, and return the outputs as HTML."""
+        if not prompt.strip():
             raise Refusal("Type a prompt, then press Run.")
-        self.parts, self._measured = parts_of(self._lens, *wanted), wanted
+        unfitted = bin in ("F-dynamic", "F-static") and layer not in self._lens._fit.dynamic
+        self._show(doing=_FITTING.format(layer) if unfitted else "Generating…")
+        self.parts = parts_of(self._lens, prompt, layer)
+        rank = int(self._lens._live.subspaces([layer]).rank(bin))
+        conditions = choices.conditions(edit, bin, strength, rank)
+        self._show(doing="Generating…")
+        self.run = run = self._lens.generate(prompt, conditions, layer=layer, **options)
+        named = {"edit": escape(next(iter(conditions))), "bin": escape(bin)}
+        return _OUTPUTS.format(layer=layer, rank=rank, outputs=run.browse(), **named, **options)
 
-    def _generate(self) -> None:
-        self.run = self._lens.generate(
-            self.prompt.value,
-            choices.conditions(self.edit.value, self.bin.value, self.strength.value),
-            layer=self.layer.value,
-            seed=self.seed.value,
-            max_new_tokens=self._max_new_tokens,
-        )
-
-    def _show(self) -> None:
-        alert = '<p role="alert" style="color: var(--jp-error-color1, #c62828); margin: 0">{}</p>'
-        reading = f'<p style="font-size: 13px; line-height: 1.6; margin: 0.5em 0">{_READING}</p>'
-        self._message.value = "" if self.error is None else alert.format(escape(self.error))
-        self._outputs.value = "" if self.run is None else self.run.browse() + reading
-        self._table.value = "" if self.parts is None else table(self.parts, self.layer.value)
-        self._button.description = "Run"
+    def _show(self, doing: str = "", html: str = "") -> None:
+        self._panel.shown = {"settings": self._panel.wanted, "doing": doing, "html": html}
