@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pdsf_lens.decomposition.fit_and_split import Parts
 from pdsf_lens.decomposition.subspaces import Bin, Subspaces, check_bin
+from pdsf_lens.edits.tracebacks import ShortTraceback, last_frames
 from pdsf_lens.errors import Refusal
 from pdsf_lens.prompts import PromptSet
 
@@ -105,13 +106,17 @@ Edit = EditFunction | Starts
 class BadResult(ValueError):
     """An edit returned something that is no state. That is a fault, and not a refusal."""
 
+    def _render_traceback_(self) -> list[str]:
+        return last_frames(0)  # the edit has returned, so no frame is the user's
+
 
 def start(edit: Edit, run: Run) -> EditFunction:
     """The function that applies `edit` in this run, and checks what it returns.
 
     A user's edit gets a copy of the state, as it may work in place. Built-in edits never do.
     """
-    function = edit.start(run) if isinstance(edit, Starts) else edit
+    with ShortTraceback():
+        function = edit.start(run) if isinstance(edit, Starts) else edit
     if not callable(function):
         raise BadResult(
             f"{describe(edit)}.start must return a function (parts, step) -> new state."
@@ -119,7 +124,8 @@ def start(edit: Edit, run: Run) -> EditFunction:
 
     def checked(parts: Parts, step: Step) -> Tensor:
         state = parts.state
-        new = function(parts if isinstance(edit, Builtin) else parts.of(state.clone()), step)
+        with ShortTraceback():
+            new = function(parts if isinstance(edit, Builtin) else parts.of(state.clone()), step)
         if not isinstance(new, Tensor) or new.shape != state.shape:
             got = list(new.shape) if isinstance(new, Tensor) else type(new).__name__
             raise BadResult(

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from pdsf_lens.models.fast.onednn import matmuls
-from pdsf_lens.models.loading import name_and_revision
+from pdsf_lens.models.loading import name_and_revision, no_bars_left
 
 VARIABLE, NO_SCORER = "PDSF_LENS_SCORER", "none"
 SCORER = "distilbert/distilgpt2@2290a62682d06624634c1f46a6ad5be0f47f38aa"
@@ -29,8 +29,9 @@ def _load(name: str) -> tuple[Any, Any]:
 
     place, revision = name_and_revision(name)
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(place, revision=revision)
-        return model.float().eval(), AutoTokenizer.from_pretrained(place, revision=revision)
+        with no_bars_left():
+            model: Any = AutoModelForCausalLM.from_pretrained(place, revision=revision)
+            return model.float().eval(), AutoTokenizer.from_pretrained(place, revision=revision)
     except OSError as error:
         raise OSError(
             f"Outcome labels need {place}, which cannot be loaded. Run once with a network, or set "

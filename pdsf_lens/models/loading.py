@@ -19,6 +19,7 @@ from pdsf_lens.models.adapter import EIGHT_BIT
 from pdsf_lens.models.handle import wrap
 from pdsf_lens.models.revisions import ORIGINS, Origin, commit_of
 from pdsf_lens.models.self_check import UPGRADE, refuse_known_faults
+from pdsf_lens.progress import passing_bar, widget_bars_removed
 
 PathOrName = str | os.PathLike[str]
 # The bridge asks for torchvision for these families, unless it loads their text model alone.
@@ -62,7 +63,7 @@ def load(
     if "offload_folder" in options and version("transformer-lens").startswith("3."):
         raise Refusal(f"Offloading to disk needs TransformerLens 4. {UPGRADE}.")
     name, adapter = _existing(name), None if adapter is None else _existing(adapter)
-    with hub_access(token, local_files_only), _nothing_installed():
+    with hub_access(token, local_files_only), _nothing_installed(), no_bars_left():
         if "hf_model" not in options and (base := base_of(name, options.get("revision"))):
             if adapter is not None or "revision" in options:
                 raise Refusal(f"{name} is an adapter. Give its base model, {base}, and adapter=.")
@@ -104,6 +105,21 @@ def hub_access(token: str | None, local_files_only: bool) -> Iterator[None]:
             stack.enter_context(patch.dict(os.environ, HF_TOKEN=token))
         if local_files_only:
             stack.enter_context(patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
+        yield
+
+
+@contextmanager
+def no_bars_left() -> Iterator[None]:
+    """The bars of Transformers and of the Hub's downloads are gone from a notebook afterwards."""
+    from transformers.utils.logging import is_progress_bar_enabled, set_tqdm_hook
+
+    def bar(usual: Any, args: Any, options: Any) -> Any:
+        return (passing_bar if is_progress_bar_enabled() else usual)(*args, **options)
+
+    with ExitStack() as stack:
+        before = set_tqdm_hook(bar)
+        stack.callback(set_tqdm_hook, before)
+        stack.enter_context(widget_bars_removed())
         yield
 
 
