@@ -1,12 +1,16 @@
-"""Sphinx settings. The manual builds offline, and its pages load nothing from a network."""
+"""Sphinx settings. The manual's pages load nothing from a network."""
 
+import sys
 from importlib import metadata
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
 
 project = "pdsf_lens"
 release = metadata.version("pdsf-lens")
 html_title = f"{project} {release}"
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "notebook_pages"]
 exclude_patterns = ["_build"]
 myst_heading_anchors = 3
 smartquotes_action = "D"  # dashes only: prompts and names keep the quotes that they are typed with
@@ -29,6 +33,8 @@ article table.docutils { width: 100%; }
 article table.docutils th { text-align: left; }
 article td:first-child code { white-space: nowrap; }
 article .highlight pre { white-space: pre-wrap; }
+article .notebook-output { overflow-x: auto; margin: 0.5em 0 1em; }
+article .notebook-output > pre { font-size: var(--code-font-size); white-space: pre-wrap; }
 </style>"""
 
 

@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 import tiny
-from kernels import execute
+from notebook_pages import execute
 
 pytestmark = pytest.mark.real
 CELLS = {

@@ -1,14 +1,15 @@
 """The notebooks: how they are committed, how they install the package, and that they run."""
 
 import importlib.util
+import json
 import subprocess
 import sys
+from html import escape
 from pathlib import Path
 
 import nbformat
+import notebook_pages
 import pytest
-import tiny
-from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -40,10 +41,9 @@ def install(monkeypatch):
     return run
 
 
-def test_there_are_seven_notebooks_and_the_manual_lists_them():
-    assert [path.name[:2] for path in NOTEBOOKS] == [f"{n}_" for n in range(1, 8)]
-    manual = (ROOT / "docs/explorer.md").read_text(encoding="utf-8")
-    assert all(path.name in manual for path in NOTEBOOKS)
+def test_the_notebooks_are_numbered_and_the_manual_lists_them():
+    assert [path.name[:2] for path in NOTEBOOKS] == [f"{n}_" for n in range(1, len(NOTEBOOKS) + 1)]
+    assert ":glob:\n\nnotebooks/*" in (ROOT / "docs/index.md").read_text(encoding="utf-8")
 
 
 @each
@@ -100,21 +100,40 @@ def test_the_install_cell_asks_for_a_source_when_there_is_none(install, tmp_path
 @pytest.mark.real
 @each
 def test_a_notebook_runs_on_real_models(path, tmp_path):
-    if path == NOTEBOOKS[0] and not tiny.HAS_HOOKED:
-        pytest.skip("TransformerLens 4 has no HookedTransformer")
-    from jupyter_client import AsyncKernelManager
-    from jupyter_client.kernelspec import KernelSpecManager
-
-    # With no folders to search, "python3" means this interpreter, whatever kernels are installed.
-    manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    notebook = read(path)
-    client = NotebookClient(notebook, manager, timeout=900)
-    client.execute(cwd=str(tmp_path), cleanup_kc=True)
+    notebook = notebook_pages.execute_and_keep(path, tmp_path)  # the manual shows this run
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     results = [
         output.data["text/plain"]
-        for cell in notebook.cells
-        for output in cell.get("outputs", [])
+        for output in outputs
         if output.output_type == "execute_result" and "text/plain" in output.data
     ]
     assert "False" not in results, "A cell that checks a claim came out false."
     assert 'role=\\"alert' not in nbformat.writes(notebook), "The explorer shows an error."
+    if path == NOTEBOOKS[0]:
+        red = [output.text for output in outputs if output.get("name") == "stderr"]
+        assert red == [] and "widget-view" not in nbformat.writes(notebook)
+
+
+def test_the_manual_runs_a_notebook_only_if_no_run_of_it_is_kept(tmp_path, monkeypatch):
+    runs, path = [], tmp_path / "lesson.ipynb"
+    monkeypatch.setattr(notebook_pages, "KEPT", tmp_path / "kept")
+    monkeypatch.setattr(
+        notebook_pages, "execute", lambda read, _: runs.append(read.cells[0].source)
+    )
+    for source in ("1", "1", "2"):
+        nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)]), path)
+        assert notebook_pages.executed(path).cells[0].source == source
+    assert runs == ["1", "2"]
+
+
+def test_a_page_of_the_manual_shows_figures_and_tables_and_keeps_text_as_text(lens):
+    typed, make = "````\n</script><b id='typed'>", nbformat.v4
+    figure = json.loads(lens.energy().plot().update_layout(title=typed).to_json())
+    outputs = [
+        make.new_output("stream", text=f"\rFitting: 3/9\r    \r{typed}"),
+        make.new_output("execute_result", {"application/vnd.plotly.v1+json": figure}),
+        make.new_output("execute_result", {"text/html": "<table>", "text/plain": "plain"}),
+    ]
+    page = notebook_pages.page(make.new_notebook(cells=[make.new_code_cell("x", outputs=outputs)]))
+    assert "Plotly.newPlot" in page and "<table>" in page and escape(typed) in page
+    assert "<b id=" not in page and "Fitting" not in page
