@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -96,7 +97,7 @@ def test_the_display_marks_the_first_changed_token(lens, prompts):
             same = run.tokens["baseline"][row.prompt][: row.first_divergence]
             start, end = run.marks["x"][row.prompt]
             assert row.output[start:end] == token
-            assert row.output[:start] == lens.model.to_string(same)
+            assert re.sub("⟨.*?⟩", "\ufffd", row.output[:start]) == lens.model.to_string(same)
             checked += 1
     assert checked > 3
     assert run._repr_html_().count("<mark>") == run.frame["first_divergence"].count()

@@ -24,7 +24,8 @@ _OUTPUTS = """<p><b>{edit} at layer {layer}, seed {seed}.</b> {bin} has rank {ra
 The control turns the state through the same angle as the edit, in a random direction. Try several
 seeds and prompts before you conclude anything.</p>"""
 # The trait by which the browser knows each control's setting.
-_TRAITS = dict.fromkeys(["layer", "bin", "edit"], "index")
+_MENUS = ("layer", "bin", "edit")
+_TRAITS = dict.fromkeys(_MENUS, "index")
 _TRAITS |= dict.fromkeys(["prompt", "strength", "seed", "max_new_tokens"], "value")
 
 
@@ -91,11 +92,8 @@ class Explorer(widgets.VBox):
             self._panel.wanted = self._panel.wanted | self._settings()
 
     def _refresh(self, change: Any) -> None:
-        chosen = {
-            name: getattr(self, name).options[value] if trait == "index" else value
-            for name, trait in _TRAITS.items()
-            for value in [change.new[name]]
-        }
+        chosen = {name: change.new[name] for name in _TRAITS}
+        chosen |= {name: getattr(self, name).options[chosen[name]] for name in _MENUS}
         self.run, self.parts, self.error, outputs = None, None, STOPPED, ""
         try:
             with redirect_stdout(StringIO()):  # progress bars would pile up in the notebook's log
