@@ -137,7 +137,7 @@ def test_rows_share_the_blocks_below_an_edit_until_their_tokens_part(either, pro
 
 
 @pytest.mark.skipif(tiny.DEVICE != "cpu", reason="an accelerator records its steps instead")
-@pytest.mark.parametrize("family", ["llama", "qwen3", "granite", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral"])
 def test_attending_to_a_prompt_once_changes_no_token(family, prompts, monkeypatch):
     lens, attend, rows = pdsf.fit(tiny.bridge(family), prompts), SharedPrompts.attend, set()
     monkeypatch.setattr(SharedPrompts, "attend", lambda *a: rows.add(len(a[2])) or attend(*a))

@@ -16,7 +16,8 @@ from pdsf_lens.decomposition.methods import METHODS, Method
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.capture import rank_tokens
-from pdsf_lens.models.tokenizing import decode_text, token_ids
+from pdsf_lens.models.token_text import decode_text
+from pdsf_lens.models.tokenizing import token_ids
 
 RANKED = ("predicted", "runner-up", "least likely")
 ANCHORS = (*RANKED, "random", "none")

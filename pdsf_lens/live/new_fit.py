@@ -27,8 +27,8 @@ from pdsf_lens.models.tokenizing import Chat, Encoding
 from pdsf_lens.positions import checked_positions
 from pdsf_lens.prompts import PromptSet
 
-# A fit warns if more than this share of its rows predict one token.
-MOST = 0.75
+# A fit of this many rows warns if more than this share of them predict one token.
+MANY, MOST = 10, 0.75
 
 
 def with_tokens(residuals: Residuals, anchor: Any, model: Callable[[], Model]) -> Residuals:
@@ -101,7 +101,7 @@ def new_fit(
 
 def _note_one_prediction(fit: Fit, encoding: Encoding) -> None:
     token, share = next(iter(fit.commonest_anchors().items()))
-    if share > MOST:
+    if share > MOST and len(fit.directions) >= MANY:
         remedy = 'End each prompt where its answer begins, as with "Answer:"'
         if encoding.chat:
             remedy = (

@@ -15,7 +15,7 @@ from pdsf_lens.live.fitted_model import FittedModel
 from pdsf_lens.measures.parts_by_layer import PartsByLayer
 from pdsf_lens.measures.spectrum import VarianceSpectrum
 from pdsf_lens.measures.trace import one_prompt
-from pdsf_lens.models.tokenizing import decode_text
+from pdsf_lens.models.token_text import decode_text
 from pdsf_lens.plots.opening import state_and_spectrum
 from pdsf_lens.prompts import Prompts
 from pdsf_lens.results.result import Result, pick
