@@ -10,7 +10,8 @@ project = "pdsf_lens"
 release = metadata.version("pdsf-lens")
 html_title = f"{project} {release}"
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "notebook_pages"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions += ["api_entries", "notebook_pages"]
 exclude_patterns = ["_build"]
 myst_heading_anchors = 3
 smartquotes_action = "D"  # dashes only: prompts and names keep the quotes that they are typed with

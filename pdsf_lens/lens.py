@@ -193,7 +193,7 @@ class Lens:
         Each column's largest entry in magnitude is positive.
 
         >>> basis = lens.basis("S", layer=-1)
-        >>> torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5)
+        >>> torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]).to(basis), atol=1e-5)
         True
         """
         return fix_signs(self._live.subspaces([self.block(layer)]).at(0).basis(bin, seed))

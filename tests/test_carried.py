@@ -27,6 +27,8 @@ def held_out(fitted):
 @pytest.mark.parametrize("name", MEASURES)
 def test_on_its_own_prompts_a_lens_observes_the_same(fitted, name):
     own, carried = (getattr(x, name)([1, 2]).frame for x in (fitted, fitted.on(STORIES[::2])))
+    if name == "variance":  # a carried lens's rows are held out already
+        own = own[own["variant"] != "held-out"].reset_index(drop=True)
     pd.testing.assert_frame_equal(
         own[["layer", "bin", "variant"]], carried[["layer", "bin", "variant"]]
     )

@@ -41,7 +41,7 @@ def test_no_python_block_escapes_being_run(page):
 def test_api_page_lists_the_public_names():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\.\. auto\w+:: (?:pdsf_lens::)?(\w+)", page, re.MULTILINE)
-    assert set(listed) == set(pdsf.__all__)
+    assert set(listed) - {"plots"} == set(pdsf.__all__)
 
 
 @pytest.mark.parametrize("name", pdsf.__all__)

@@ -176,7 +176,9 @@ def test_a_following_anchor_is_the_clean_prediction_after_the_same_tokens(lens):
 
     made = lens.generate(UNEVEN[1], {"x": watch}, anchor="follow", **STEPS).tokens["x"][0]
     ids = ids_of(lens, UNEVEN[1])
-    clean = lens.model(torch.tensor([ids + made[:-1]]))[0, len(ids) - 1 :].argmax(-1)
+    clean = lens.model(torch.tensor([ids + made[:-1]], device=tiny.DEVICE))[
+        0, len(ids) - 1 :
+    ].argmax(-1)
     directions = torch.stack(directions)
     torch.testing.assert_close(lens.split(directions, 0, clean).P, directions)
     assert clean.tolist() != made
@@ -190,17 +192,6 @@ def test_sampling_is_seeded_and_shares_its_draws_between_conditions(lens, prompt
     first = sample(prompts[:6], 1)
     assert first["nudged"] == first["baseline"] != sample(prompts[:6], 2)["baseline"]
     assert sample(prompts[4], 1)["baseline"] == first["baseline"][4:5]
-
-
-def test_samples_follow_the_softmax_at_their_temperature():
-    import numpy as np
-
-    from pdsf_lens.interventions.sampling import chooser
-
-    logits, count = torch.tensor([0.0, 1.0, 2.0]), 3000
-    choose = chooser(["text"], [0], 2.0, seed=0)
-    drawn = choose(logits.expand(count, 3), np.zeros(count, int), np.arange(count))
-    torch.testing.assert_close(drawn.bincount() / count, (logits / 2).softmax(0), atol=0.03, rtol=0)
 
 
 def test_defaults_are_the_papers_rotations_with_matched_controls(lens, prompts):

@@ -89,7 +89,7 @@ def test_the_install_cell_installs_from_the_checkout_a_wheel_or_a_url(install, t
     for source, address in (("..", ROOT.resolve().as_uri()), (wheel, wheel.as_uri()), (url, url)):
         (command,) = install(source)
         assert command[:4] == [sys.executable, "-m", "pip", "install"]
-        assert command[-1] == f"pdsf-lens[hooked,widgets] @ {address}"
+        assert command[-1] == f"pdsf-lens[widgets] @ {address}"
 
 
 def test_the_install_cell_asks_for_a_source_when_there_is_none(install, tmp_path):

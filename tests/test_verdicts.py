@@ -271,5 +271,5 @@ def test_the_manual_states_every_rule():
     manual = (
         (Path(__file__).parents[1] / "docs" / "verdicts.md").read_text(encoding="utf-8").lower()
     )
-    rules = [text for claim in CLAIMS for text in (claim.name, claim.seen_if, claim.holds_if)]
+    rules = [text for claim in CLAIMS for text in (claim.name, claim.statement, claim.seen_if)]
     assert [text for text in rules if text.lower() not in manual] == []

@@ -20,7 +20,6 @@ from pdsf_lens.plots.opening import state_and_spectrum
 from pdsf_lens.prompts import Prompts
 from pdsf_lens.results.result import Result, pick
 
-COMMONEST = 8
 # D and S have 28 axes at most unless their ranks are fixed, and so many of F's show how it goes on.
 AXES_OF_F = 24
 
@@ -35,11 +34,9 @@ def picture(live: FittedModel, prompt: Prompts | None, layer: Layer) -> Picture:
     frame = frame.reset_index(drop=True).assign(rank=[int(bases.rank(bin)) for bin in PARTS])
     spectrum = VarianceSpectrum(live, block).run(controls=False).frame
     near = spectrum["axis"] < spectrum["rank_D"] + spectrum["rank_S"] + AXES_OF_F
-    ids = [] if fitted.tokens is None else fitted.tokens.tolist()
-    counts = pd.Series(ids).value_counts().head(COMMONEST)
-    anchors = pd.DataFrame(
-        {"token": [_named(live, t) for t in counts.index], "rows": counts.to_numpy()}
-    )
+    shares = live.fit.commonest_anchors()
+    counts = [round(share * len(fitted.owners)) for share in shares.values()]
+    anchors = pd.DataFrame({"token": [f"“{token}”" for token in shares], "rows": counts})
     subject = f"“{held.texts[0]}”" if held.texts else "the first prompt"
     if held.rows is not None:
         subject += f", at position {held.rows['position'].iloc[0]}"
