@@ -105,7 +105,7 @@ ARGUMENTS = {
 }
 # By a pattern in the return annotation. A public class is linked instead.
 RETURNS = {
-    "PartsByLayer": "the :class:`Parts`, which also have a `.frame`, a `.summary()` and a `.plot()`.",
+    "PartsByLayer": "the :class:`Parts`, which also have `.frame`, `.summary()` and `.plot()`.",
     "Figure": "a Plotly figure.",
     "DataFrame": "a pandas DataFrame.",
     "Path": "the path of the file that was written.",

@@ -15,8 +15,8 @@ from pdsf_lens.models.taps import Resid
 from pdsf_lens.models.tokenizing import Ids, pad
 from pdsf_lens.progress import progress
 
-# The most logits that exist at once: 32 MB in float32.
-LOGITS_AT_ONCE = 2**23
+# The most logits that exist at once: 24 MB in float32, which an allocator still reuses.
+LOGITS_AT_ONCE = 6 * 2**20
 # The rounding error of a logit summed in float32, relative to its size.
 TIE = 1e-5
 

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from pdsf_lens.models.capture import logit_rows
 from pdsf_lens.models.engine.batching import Indices
 from pdsf_lens.models.engine.passes import Callbacks, Chooser, Pass, Rows, bind, greedy
 from pdsf_lens.models.engine.streams import Batch
@@ -95,9 +96,10 @@ def decode(
             clean = model.logits(streams[1].advance(fed, {})[:, -1]).argmax(dim=-1, keepdim=True)
             foreseen[rows.index, step] = clean[:, 0]
         at = Pass(rows, range(step, step + 1), fed, clean)
-        logits = model.logits(streams[0].advance(fed, bind(callbacks, at, touched))[:, -1])
-        chosen = tokens[:, step + 1]
-        chosen[rows.index] = choose(logits, prompts[rows.index], step)
+        final = streams[0].advance(fed, bind(callbacks, at, touched))[:, -1]
+        chosen, pieces = tokens[:, step + 1], -(-len(final) // logit_rows(model))
+        for states, index in zip(final.chunk(pieces), rows.index.chunk(pieces), strict=True):
+            chosen[index] = choose(model.logits(states), prompts[index], step)
         torch.where(touched.any(dim=1), chosen, chosen[prompts], out=chosen)
         batch.tick(1 / steps)
         if (step + 1) % every == 0 and step + 1 < steps:

@@ -63,10 +63,7 @@ def _score(
         (slot, column), waiting = np.split(waiting, [logit_rows(model)], axis=1)
         row, step = at.rows.ids[slot], steps[column]
         pairs, inverse = np.unique(np.stack([row % n, step]), axis=1, return_inverse=True)
-        clean, logits = (
-            model.logits(baseline.states[model.top][*pairs]),
-            model.logits(final[slot, column]),
-        )
+        clean, logits = baseline.logits(*pairs), model.logits(final[slot, column])
         edited, shared = moved[row, step] > 0, inverse.ravel()
         if read is not None:
             found.clean[row, step] = before = read(clean.clone(), *pairs).cpu().numpy()[shared]

@@ -1,9 +1,11 @@
 """Linear layers on a CPU, by whichever kernel is fastest there.
 
 In float32 on a CPU with AVX-512, torch's default matrix product can be several times slower than
-the oneDNN kernel that ships in the same wheel. With AVX2 alone, the default is the faster one.
+the oneDNN kernel that ships in the same wheel. With AVX2 alone, the default is as fast on many
+rows, but shares out few rows badly between cores.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -19,8 +21,9 @@ AVAILABLE = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-# For so few rows, the default kernel is faster with the weight on the left.
-FEW_ROWS = range(2, 5)
+# Up to these numbers of rows, reading the weight is much of the cost.
+VERY_FEW_ROWS, FEW_ROWS = 4, 256
+SLICE = 1024
 _default = F.linear
 
 
@@ -36,10 +39,22 @@ def linear(
     dense = weight.is_contiguous() or weight.T.is_contiguous()
     if AVAILABLE and dense and (bias is None or bias.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
-    if input.shape[:-1].numel() in FEW_ROWS and weight.is_contiguous():
-        output = (weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], -1)
+    if 0 < input.shape[:-1].numel() <= FEW_ROWS and weight.is_contiguous():
+        output = _by_slices(input.reshape(-1, input.shape[-1]), weight).view(*input.shape[:-1], -1)
         return output if bias is None else output.add_(bias)
     return _default(input, weight, bias)
+
+
+def _by_slices(
+    rows: Float[Tensor, "row d_in"], weight: Float[Tensor, "d_out d_in"]
+) -> Float[Tensor, "row d_out"]:
+    """A batched product with slices of the weight, so that each core reads only its own."""
+    wanted = max(torch.get_num_threads(), len(weight) // SLICE)
+    count = math.gcd(len(weight), 2 ** (wanted - 1).bit_length())
+    slices, rows = weight.view(count, -1, weight.shape[1]), rows.expand(count, -1, -1)
+    if rows.shape[1] <= VERY_FEW_ROWS:
+        return torch.bmm(slices, rows.mT).flatten(0, 1).T.contiguous()
+    return torch.bmm(rows, slices.mT).transpose(0, 1).flatten(1)
 
 
 class Linear(nn.Module):
