@@ -36,7 +36,7 @@ def table(title, ours, peers):
     tokens = getattr(ours.result, "tokens", None)
     for name, timing in {"pdsf_lens": ours, **peers}.items():
         equal = ""
-        if tokens and timing is not ours and timing.result:
+        if tokens and isinstance(timing.result, list):
             own = [row for rows in tokens.values() for row in rows]
             equal = f"{sum(a == b for a, b in zip(own, timing.result, strict=True))} of {len(own)}"
         first = f"{timing.first:.3g} | {timing.first / ours.first:.2f}"

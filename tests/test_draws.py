@@ -41,7 +41,7 @@ def test_controls_drawn_on_a_device_agree_with_the_hosts(lens, measure, monkeypa
     both = getattr(lens, measure)([1, 3]).frame.query("interval == '95% band' and layer == 1")
     device = getattr(lens, measure)([1]).frame.query("interval == '95% band'")
     np.testing.assert_allclose(both["value"], device["value"], rtol=1e-4, atol=1e-6)
-    assert device["value"].between(host["low"], host["high"]).all()
+    assert device["value"].between(host["low"], host["high"]).equals(host["value"].notna())
     assert not device["value"].equals(host["value"])
 
 

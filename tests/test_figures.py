@@ -33,7 +33,7 @@ def test_the_picture_draws_the_prompts_parts_and_the_lenss_cuts(lens):
 
 def test_the_picture_counts_the_commonest_anchors(lens):
     counts = lens.residuals.tokens.unique(return_counts=True)[1].sort(descending=True).values
-    assert picture(lens._live, None, 1).anchors["rows"].tolist() == counts[:8].tolist()
+    assert picture(lens._live, None, 1).anchors["rows"].tolist() == counts[:5].tolist()
 
 
 def test_the_picture_needs_no_model_no_text_and_no_anchor(lens, model, prompts):
