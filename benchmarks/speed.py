@@ -21,7 +21,7 @@ from peers import Batch, batched_svd, patched_cells, run_with_cache
 from timing import measure
 
 import pdsf_lens as pdsf
-from pdsf_lens.models.fast import onednn
+from pdsf_lens.models.fast import kernels
 
 BINS = ("D", "S", "F-topK", "random")
 EDITS = {bin: pdsf.Rotate(bin) for bin in BINS}
@@ -44,6 +44,11 @@ def table(title, ours, peers):
         print(f"| {name} | {first} | {again} | {timing.peak:.0f} | {equal} |", flush=True)
 
 
+def _rows(lens, prompts, edits):
+    tokens = lens.generate(prompts, edits, max_new_tokens=STEPS).tokens
+    return [row for rows in tokens.values() for row in rows]
+
+
 def generation(subject, lens, count, bins, title):
     layer, rows, conditions = lens.block(0.7), list(range(count)), (None, *bins)
     edits, together = {bin: EDITS[bin] for bin in bins}, Batch(lens, layer, conditions, rows)
@@ -55,6 +60,8 @@ def generation(subject, lens, count, bins, title):
             lambda: together.with_transformer_lens(lens.model, STEPS), repeats=0
         ),
     }
+    with pdsf.fast_paths(False):
+        peers["Our plain path"] = measure(partial(_rows, lens, prompts, edits), repeats=0)
     title = f"{title}: {count} × {len(conditions)} rows, {STEPS} tokens"
     table(title, ours, peers)
     if subject.hooked is not None:
@@ -64,9 +71,10 @@ def generation(subject, lens, count, bins, title):
         own = measure(
             lambda: [r for b in batches for r in b.with_transformer_lens(hooked.model, STEPS)]
         )
-        table(
-            f"{title}, on a HookedTransformer", ours, {"Its generate, a batch per condition": own}
-        )
+        with pdsf.fast_paths(False):
+            slow = measure(partial(_rows, hooked, prompts, edits), repeats=0)
+        peers = {"Its generate, a batch per condition": own, "Our plain path": slow}
+        table(f"{title}, on a HookedTransformer", ours, peers)
 
 
 def sampled(subject, lens):
@@ -192,7 +200,7 @@ def main():
     arguments = parser.parse_args()
     device, dtype = "cuda" if GPU else "cpu", getattr(torch, arguments.dtype)
     if arguments.onednn:
-        onednn.AVAILABLE = arguments.onednn == "on"
+        kernels.ONEDNN = arguments.onednn == "on"
     hardware = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
     for name in arguments.models:
         subject = (subjects.random if name in subjects.SHAPES else subjects.real)(

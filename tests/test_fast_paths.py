@@ -9,7 +9,7 @@ import pdsf_lens as pdsf
 from pdsf_lens.models import capture
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine import batching, streams
-from pdsf_lens.models.fast import onednn
+from pdsf_lens.models.fast import kernels
 from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.handle import running, wrap
 
@@ -117,7 +117,7 @@ def test_logits_never_exist_for_every_position_at_once(lens, prompts, monkeypatc
 def test_onednn_changes_no_result(either, prompts, monkeypatch):
     found = []
     for available in (False, True):
-        monkeypatch.setattr(onednn, "AVAILABLE", available)
+        monkeypatch.setattr(kernels, "ONEDNN", available)
         found.append(results(either, prompts))
     assert_same(*found)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models import alterations
 from pdsf_lens.models.engine.cache import Cache, KeyValues
-from pdsf_lens.models.fast.onednn import matmuls
+from pdsf_lens.models.fast.kernels import matmuls
 from pdsf_lens.models.head import Head
 from pdsf_lens.models.modules import without_hooks
 from pdsf_lens.models.revisions import ORIGINS
@@ -40,14 +40,14 @@ class Shortcuts:
     Args:
         share_passes: passes may be split, shared between rows and started above the first block.
         unwrap, sdpa: a bridge's wrappers are left out, and attention runs through SDPA.
-        onednn: linear layers run on oneDNN.
+        kernels: linear layers take the CPU's fastest kernel.
         stepper: gives what decodes in the place of a stream, or None where nothing pays.
     """
 
     share_passes: bool = False
     unwrap: bool = False
     sdpa: bool = False
-    onednn: bool = False
+    kernels: bool = False
     stepper: Callable[..., Any] | None = None
 
 
@@ -276,7 +276,7 @@ class Model(ABC):
         return logits[:, 0].float().to(self.device)
 
     def _unembed(self, resid: Resid) -> Float[Tensor, "row 1 d_vocab"]:
-        with matmuls(self.shortcuts.onednn):
+        with matmuls(self.shortcuts.kernels):
             return self.unembedding(self.final_norm(resid))
 
     def logits(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:

@@ -20,7 +20,7 @@ from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import EIGHT_BIT, Model, Shortcuts
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast import fusing
-from pdsf_lens.models.fast.onednn import matmuls
+from pdsf_lens.models.fast.kernels import matmuls
 from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, supports_sdpa, unwrapped
 from pdsf_lens.models.modules import replica
@@ -63,9 +63,9 @@ class _Route:
 
 
 class _Gate(nn.Module):
-    def __init__(self, block: nn.Module, layer: int, route: _Route, *, onednn: bool) -> None:
+    def __init__(self, block: nn.Module, layer: int, route: _Route, *, kernels: bool) -> None:
         super().__init__()
-        vars(self).update(_block=block, _layer=layer, _route=route, _onednn=onednn)
+        vars(self).update(_block=block, _layer=layer, _route=route, _kernels=kernels)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
@@ -73,7 +73,7 @@ class _Gate(nn.Module):
     def forward(self, resid: Resid, *args: Any, **kwargs: Any) -> Any:
         route, layer, extras = self._route, self._layer, (None,)
         if route.entry is None or layer > route.entry[0]:
-            with matmuls(self._onednn):
+            with matmuls(self._kernels):
                 output = self._block(resid, *args, **kwargs)
             route.tuples = isinstance(output, tuple)
             resid, extras = (output[0], output[1:]) if route.tuples else (output, extras)
@@ -174,9 +174,9 @@ class Bridged(Model):
         if self.shortcuts.sdpa:
             config._attn_implementation = fusing.ATTENTION if self._is_standard else "sdpa"
         configs = {id(self._config): config}
-        onednn = self.shortcuts.onednn and not unwrap  # unwrapped layers call it themselves
+        kernels = self.shortcuts.kernels and not unwrap  # unwrapped layers call it themselves
         gates = nn.ModuleList(
-            _Gate(unwrapped(block, configs) if unwrap else block, i, self._route, onednn=onednn)
+            _Gate(unwrapped(block, configs) if unwrap else block, i, self._route, kernels=kernels)
             for i, block in enumerate(self.module.blocks)
         )
 
@@ -212,7 +212,7 @@ class Bridged(Model):
         if ours:
             return self.segment(tokens, ones, positions, cache, taps, entry, last)
         inputs = self._inputs(ones, positions, cache) | {"output_attentions": False}
-        with matmuls(self.shortcuts.onednn):
+        with matmuls(self.shortcuts.kernels):
             resid = last_output(
                 partial(self.module, tokens, **inputs), self.module.blocks, taps, last
             )

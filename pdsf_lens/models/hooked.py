@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.cache import Cache, KeyValues
-from pdsf_lens.models.fast.onednn import linear, matmuls
+from pdsf_lens.models.fast.kernels import linear, matmuls
 from pdsf_lens.models.taps import KnownResid, Resid, Taps, last_output
 
 # Centring leaves a mean of rounding error, far below that of any trained matrix.
@@ -107,7 +107,7 @@ class Hooked(Model):
         forward = partial(
             model, start, past_kv_cache=_HookedCache(cache, ones, self.cfg), **options
         )
-        with matmuls(self.shortcuts.onednn), self._refusing_overflow(mask[:, cache.length :]):
+        with matmuls(self.shortcuts.kernels), self._refusing_overflow(mask[:, cache.length :]):
             there = entry is not None and entry[0] == last
             return start if there else last_output(forward, model.blocks, taps, last)
 

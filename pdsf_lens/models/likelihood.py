@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pdsf_lens.models.fast.onednn import matmuls
+from pdsf_lens.models.fast.kernels import matmuls
 from pdsf_lens.models.loading import name_and_revision, no_bars_left
 
 VARIABLE, NO_SCORER = "PDSF_LENS_SCORER", "none"
@@ -62,7 +62,7 @@ def losses(texts: Sequence[str]) -> dict[str, float]:
         alike = np.flatnonzero(lengths == length)
         for rows in np.array_split(alike, -(-len(alike) * length // PASS_TOKENS)):
             tokens = torch.tensor([ids[row] for row in rows], device=model.device)
-            with matmuls(onednn=True):
+            with matmuls(True):
                 logits = model(tokens[:, :-1], use_cache=False).logits
             loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
             means = loss.view(len(rows), -1).mean(dim=1).tolist()

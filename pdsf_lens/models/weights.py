@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from pdsf_lens.models.alterations import short_name
-from pdsf_lens.models.fast.onednn import linear
+from pdsf_lens.models.fast.kernels import linear
 
 # How far the order of summation, and so the device, moves a sketch, relative to its norm.
 SUMMATION = 1e-5

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
-from pdsf_lens.models.fast import cuda_graphs, onednn
+from pdsf_lens.models.fast import cuda_graphs
 from pdsf_lens.models.fast.branching import branching
 from pdsf_lens.models.self_check import OwnPass, probe_tokens
 from pdsf_lens.models.sites import POST, check_writes
@@ -50,9 +50,9 @@ _CHECKED: WeakKeyDictionary[Any, _Checked] = WeakKeyDictionary()
 
 def choose(model: Model) -> None:
     """Give the model every shortcut that is known to be harmless and reproduces its own pass."""
-    # oneDNN only stands in for the kernel of a matrix product, so hooks cannot tell it apart.
-    kernel = onednn.AVAILABLE and model.device.type == "cpu" and not model.autocast
-    plain = Shortcuts(onednn=kernel and fast_paths.enabled)
+    # Hooks cannot tell which kernel made a matrix product.
+    kernels = model.device.type == "cpu" and not model.autocast
+    plain = Shortcuts(kernels=kernels and fast_paths.enabled)
     fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
     if model.site != POST:  # only the plain path keeps the hook points inside a block
         check_writes(unhooked := model.unhooked(), probe_tokens(unhooked))

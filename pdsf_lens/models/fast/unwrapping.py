@@ -12,7 +12,7 @@ from transformer_lens.model_bridge.generalized_components.base import Generalize
 from transformers.pytorch_utils import Conv1D
 
 from pdsf_lens.models.fast import fusing
-from pdsf_lens.models.fast.onednn import Linear
+from pdsf_lens.models.fast.kernels import Linear
 from pdsf_lens.models.modules import replica
 
 BLOCKS = {"BlockBridge", "ParallelBlockBridge"}
