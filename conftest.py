@@ -12,6 +12,7 @@ os.environ["PDSF_LENS_SCORER"] = "none"  # only the tests of real models downloa
 import tiny
 
 import pdsf_lens as pdsf
+from pdsf_lens.models.adapter import Model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -40,6 +41,22 @@ def either(request, prompts):
     if not tiny.HAS_HOOKED:
         pytest.skip("TransformerLens 4 has no HookedTransformer")
     return pdsf.fit(tiny.hooked(), prompts)
+
+
+@pytest.fixture
+def no_near_ties(monkeypatch):
+    """Fails a test in which rounding could choose a token, as it would fail on some machine."""
+    gaps, logits = [1.0], Model.logits
+
+    def watched(model, resid):
+        found = logits(model, resid)
+        if model.dtype == torch.float32:
+            gaps.append(float(-found.topk(2).values.diff().max()))
+        return found
+
+    monkeypatch.setattr(Model, "logits", watched)
+    yield
+    assert min(gaps) > 2e-5, "Two tokens nearly tie here. Give this test other prompts."
 
 
 @pytest.fixture(autouse=True)

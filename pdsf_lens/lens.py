@@ -732,8 +732,8 @@ class Lens:
     def save(self, path: PathLike, residuals: bool = True) -> Path:
         """Save the residuals, the bases and the provenance to one file, atomically.
 
-        With `residuals=False`, the file has none of your prompts, and of their states only the
-        mean. That lens still edits and generates.
+        With `residuals=False`, the file keeps only the prompts' mean state, the name of their set
+        and any system prompt. A lens that was fitted on a model then still edits and generates.
 
         >>> pdsf.Lens.load(lens.save("lens.pdsf")).ranks.equals(lens.ranks)
         True

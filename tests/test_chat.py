@@ -107,7 +107,7 @@ def test_a_template_and_bos_are_never_doubled(fit, family):
     for given in (text, text.removeprefix(bos), bos + "Pick one."):
         assert ids_of(lens, given) == expected
     assert ids_of(lens, text + "So") == expected + tokenizer.encode("So", add_special_tokens=False)
-    mention = {"role": "user", "content": "What is <|start|> for?"}
+    mention = {"role": "user", "content": "What are <|start|> and [/INST] for?"}
     assert ids_of(lens, mention["content"]) == theirs(lens, [mention])
 
 
@@ -123,6 +123,8 @@ def test_a_system_prompt_that_cannot_be_used_is_refused(fit):
         fit("{{ messages[-1].content }}:", system="Terse, please.")
     with pytest.raises(pdsf.Refusal, match="needs a chat template"):
         fit(None, system="Be brief.")
+    with pytest.warns(pdsf.LensWarning, match="gets no system prompt"):
+        ids_of(fit("qwen3", system="Be brief."), "<|start|>user")
     with pytest.warns(pdsf.LensWarning, match="no option 'thinking_on'"):
         fit("qwen3", chat={"thinking_on": False})
 
@@ -154,6 +156,8 @@ def test_a_study_takes_the_options_and_keeps_its_date(monkeypatch, tmp_path, pro
     source = pdsf.Result.load(energy).provenance
     assert source["chat_options"] == {"reasoning_effort": "low", "today": "2026-07-26"}
     assert (source["system"], source["fitted_prompts"]) == ("Hush.", 12)
+    page = (energy.parent / "report.html").read_text(encoding="utf-8")
+    assert "Hush." in page and "reasoning_effort" in page and "1 of 13 prompts repeat" in page
     assert pdsf.Lens.load(energy.parent / "lens.pdsf").residuals.prompts[0] == f"user: {prompts[0]}"
 
 
@@ -165,7 +169,8 @@ def test_a_lens_saved_when_replies_were_closed_still_knows_its_model(talker, pro
     content["residuals"]["prompts"] = pdsf.PromptSet.from_messages(chats).to_dict()
     del content["residuals"]["source"]["chat_options"], content["residuals"]["source"]["system"]
     path = storage.save(tmp_path / "old", "Lens", content)
-    assert pdsf.Lens.load(path, talker).model is talker
+    with pytest.warns(pdsf.LensWarning, match="now gives them other tokens"):
+        assert pdsf.Lens.load(path, talker).model is talker
     other = tiny.bridge()
     other.tokenizer.chat_template = TEMPLATES["gemma"]
     with pytest.raises(pdsf.Refusal, match="activations differ"):

@@ -13,12 +13,13 @@ from pdsf_lens.models.fast import kernels
 from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.handle import running, wrap
 
+pytestmark = pytest.mark.usefixtures("no_near_ties")
 STEPS = {"max_new_tokens": 10}
 EDITS = {"D": pdsf.Dose(pdsf.Rotate("D"), 0.1), "lag": pdsf.Freeze("S", lag=1)}
 
 
 def results(lens, prompts):
-    texts = prompts[::7]
+    texts = prompts[1::7]
     replayed = lens.divergence(texts, EDITS, layers=[0, 2], stop_early=False, **STEPS)
     tokens = lens.generate(texts, EDITS, layer=1, **STEPS).tokens
     return tokens, replayed.frame, replayed.kl, lens.decompose(texts).D
@@ -137,9 +138,10 @@ def test_rows_share_the_blocks_below_an_edit_until_their_tokens_part(either, pro
 
 
 @pytest.mark.skipif(tiny.DEVICE != "cpu", reason="an accelerator records its steps instead")
-@pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "glm4", "nemotron"])
 def test_attending_to_a_prompt_once_changes_no_token(family, prompts, monkeypatch):
-    lens, attend, rows = pdsf.fit(tiny.bridge(family), prompts), SharedPrompts.attend, set()
+    model = tiny.bridge(family, **tiny.GROUPED, head_dim=24)
+    lens, attend, rows = pdsf.fit(model, prompts), SharedPrompts.attend, set()
     monkeypatch.setattr(SharedPrompts, "attend", lambda *a: rows.add(len(a[2])) or attend(*a))
     stops = [ids[3] for ids in lens.generate(prompts[:24:2], {}, **STEPS).tokens["baseline"]]
     monkeypatch.setattr(lens.model.original_model.generation_config, "eos_token_id", stops)

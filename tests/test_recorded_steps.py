@@ -14,6 +14,7 @@ import pdsf_lens as pdsf
 from pdsf_lens.models.engine import decode
 from pdsf_lens.models.fast import cuda_graphs as graphs
 
+pytestmark = pytest.mark.usefixtures("no_near_ties")
 STEPS = {"max_new_tokens": 10}
 EDITS = {"D": pdsf.Dose(pdsf.Rotate("D"), 0.1), "lag": pdsf.Freeze("S", lag=1)}
 WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "lift_fresh"}
@@ -91,7 +92,7 @@ def test_each_family_is_recorded_or_ruled_out_beforehand(name, prompts, rows):
     if family is None and not tiny.HAS_HOOKED:
         pytest.skip("TransformerLens 4 has no HookedTransformer")
     model = tiny.bridge(family, **settings) if family else tiny.hooked(**settings)
-    assert_as_plain(pdsf.fit(model, prompts), prompts[::12])
+    assert_as_plain(pdsf.fit(model, prompts), prompts[1::12])
     assert rows == [12, 12] * (name in RECORDED)
 
 

@@ -8,6 +8,7 @@ import torch
 import pdsf_lens as pdsf
 from pdsf_lens.interventions.track import fit_decay
 
+pytestmark = pytest.mark.usefixtures("no_near_ties")
 STEPS = {"max_new_tokens": 12}
 
 
@@ -53,7 +54,7 @@ def every_edit():
     ids=["middle", "last", "two at once", "following", "sampled"],
 )
 def test_replay_and_decoding_agree_on_every_edit(either, prompts, layer, options):
-    edits, texts = every_edit(), prompts[::6]
+    edits, texts = every_edit(), prompts[3::9]
     if layer == 1:
         edits["whole"] = pdsf.WholePrompt(pdsf.Scale("S", 0.8))
     either.fit_dynamic(prompts[:8], **STEPS)

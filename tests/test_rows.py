@@ -178,3 +178,10 @@ def test_bases_of_own_tensors_are_saved_alone_too(tmp_path):
     lens = pdsf.fit(pdsf.Residuals(states, directions=directions))
     loaded = pdsf.Lens.load(lens.save(tmp_path / "bases", residuals=False))
     assert torch.equal(*(each.split(states[1], 1, directions).D for each in (lens, loaded)))
+
+
+def test_a_bare_lens_says_under_which_hooks_it_was_fitted(model, prompts, tmp_path):
+    with model.hooks([("blocks.1.hook_mlp_out", lambda output, hook: 0 * output)]):
+        ablated = pdsf.fit(model, prompts)
+    bare = pdsf.Lens.load(ablated.save(tmp_path / "bare", residuals=False), model)
+    assert bare.provenance["fitted_under"]["hooks"] == ablated.provenance["hooks"] != []

@@ -92,6 +92,11 @@ class Lenses:
         self.request = REQUEST if asks else ""
         texts = {"texts": [self.request + text for text in given]}
         self.prompts = PromptSet.from_dict(given.to_dict() | texts) if asks else given
+        if replies := sum(chat[-1]["role"] == "assistant" for chat in given.messages or ()):
+            warn(
+                f"{replies} conversations end in the assistant's words, and are measured at their "
+                "last token. To measure before the reply, pass --drop-last-reply."
+            )
         self.lens = self.fit(self.prompts)
         self.chat = self.lens.provenance["chat_options"] or self.chat  # with any date pinned
         self.block = self.lens.block(self.settings.layer)

@@ -70,7 +70,7 @@ def gaussian(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
     return torch.from_numpy(rng.standard_normal(shape))
 
 
-@lru_cache(maxsize=64)  # every layer of a batch asks for the same draws
+@lru_cache(maxsize=8)  # every layer of a batch asks for the same draws
 def per_text(
     draw: Callable[..., Tensor], texts: tuple[str, ...], seed: int, label: str, *shape: int
 ) -> Shaped[Tensor, "prompt ..."]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pdsf_lens.arguments import as_floats
 from pdsf_lens.decomposition.methods import Method
 from pdsf_lens.decomposition.subspaces import BINS
-from pdsf_lens.errors import Refusal
+from pdsf_lens.errors import Refusal, warn
 from pdsf_lens.fitted.anchors import Anchor, anchor_name, check_rows
 from pdsf_lens.fitted.fit import Fit
 from pdsf_lens.fitted.residuals import Residuals
@@ -28,6 +28,8 @@ def with_anchor(live: FittedModel, anchor: Any) -> FittedModel:
     """The same residuals and settings, fitted under another anchor."""
     fit, origin = live.fit, live.fit.origin or live.fit
     residuals = with_tokens(origin.held, anchor, live.model)
+    if total := origin.extent.get("fitted_rows"):
+        warn(f"This fit uses only the rows that were kept of {total:,}. For all, call fit again.")
     refit = Fit.of(residuals, fit.method.name, anchor_name(anchor), fit.ranks)
     if fit.origin is not None:
         refit = refit.on(with_tokens(fit.residuals, anchor, live.model))
@@ -84,15 +86,19 @@ def bare(live: FittedModel) -> Fit:
     fit, own = live.fit, live.fit.residuals
     if fit.bare:
         return fit
-    from_model = "model" in own.source or live.module is not None
+    if fit.anchor == "given" and own.tokens is not None and len(own.tokens.unique()) > 1:
+        raise Refusal("This lens has an anchor for each of its prompts, so it must keep them.")
+    extent, from_model = fit.fitted_on(), "model" in own.source or live.module is not None
     if from_model and not own.held_anchors().get(fit.anchor, Anchor(None, {})).own:
         stock = carried(live, STOCK, "last", None).fit.residuals
         residuals = replace(stock, source={**own.source, **stock.source}, copy=False)
+        if differing := fit.provenance(stock.source).get("fitted_under"):
+            extent["fitted_under"] = differing
     else:  # the user's own tensors or directions, which no model is known to give
         kept: Any = {
             name: getattr(own, name) for name in ("layers", "n_layers", "layer_norm", "site")
         }
         source = {key: value for key, value in own.source.items() if key != "model"}
         residuals = Residuals(fit.fitted_mean[:, None], source=source, **kept)
-    found_in: Any = {"mean": fit.fitted_mean, "extent": fit.fitted_on()}
+    found_in: Any = {"mean": fit.fitted_mean, "extent": extent}
     return replace(fit, residuals=residuals, origin=None, bare=True, **found_in)

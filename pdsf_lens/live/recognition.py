@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens.decomposition.methods import Method
-from pdsf_lens.errors import Refusal
+from pdsf_lens.errors import Refusal, warn
 from pdsf_lens.fitted.anchors import check_rows
 from pdsf_lens.fitted.fit import Fit
 from pdsf_lens.fitted.residuals import PROBES, Residuals
@@ -60,8 +60,12 @@ def _probes(residuals: Residuals, model: Model, encoding: Encoding) -> list[Ids]
     """The tokens that lead up to each of the first few states."""
     assert residuals.prompts is not None
     prompts, source = residuals.prompts[residuals.owners[:PROBES]], residuals.source
-    old = "model" in source and "chat_options" not in source
-    ids = (_as_before_0_3 if old else Encoding.encode)(encoding, model, prompts)
+    ids, old = encoding.encode(model, prompts), "model" in source and "chat_options" not in source
+    if old and ids != (ids := _as_before_0_3(encoding, model, prompts)):
+        warn(
+            "This lens was fitted on prompts with a closed reply, a second template or a second "
+            "BOS, and now gives them other tokens. Fit it again before you edit."
+        )
     if residuals.rows is None:
         return ids
     return [row[: at + 1] for row, at in zip(ids, residuals.rows["position"], strict=False)]

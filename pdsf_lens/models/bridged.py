@@ -21,7 +21,6 @@ from pdsf_lens.models.adapter import EIGHT_BIT, Model, Shortcuts
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import matmuls
-from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, supports_sdpa, unwrapped
 from pdsf_lens.models.modules import replica
 from pdsf_lens.models.self_check import refuse_known_faults
@@ -261,7 +260,6 @@ class Bridged(Model):
             self._replicas[shortcuts] = self._replica()
         layers = [_CacheLayer(cache, layer) for layer in range(self.n_layers)]
         inputs = self._inputs(mask, positions, transformers.Cache(layers=layers))
-        inputs |= {"shared_prompts": cache} if isinstance(cache, SharedPrompts) else {}
         route = self._route
         route.taps, route.entry, route.last = taps, entry, last
         try:

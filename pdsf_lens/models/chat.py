@@ -48,9 +48,11 @@ class Template:
 
     def of_text(self, text: str) -> str:
         """A text as the user's message, unless it already holds the template."""
-        bos, head, opener, closing = self._marks
+        bos, head, turn = self._marks
         text = text.removeprefix(bos)
-        if (opener and text.startswith(opener)) or (closing and closing in text):
+        if turn.search(text):
+            if self.system is not None and self.system.strip() not in text:
+                warn("A text that already holds the chat template gets no system prompt.")
             return head + text
         return self.of_messages([{"role": "user", "content": text}])
 
@@ -85,8 +87,8 @@ class Template:
         return self.model.tokenizer.apply_chat_template(list(messages), **options)
 
     @cached_property
-    def _marks(self) -> tuple[str, str, str, str]:
-        """BOS; what of it the template writes; its first special token; and how it ends a turn."""
+    def _marks(self) -> tuple[str, str, re.Pattern[str]]:
+        """BOS, what the template writes of it, and the pattern of a templated text."""
         tokenizer = self.model.tokenizer
         before, _, after = (
             Template(self.model, {}).apply([STAND_IN]).rpartition(STAND_IN["content"])
@@ -96,4 +98,7 @@ class Template:
         head = bos if before.startswith(bos) else ""
         rest = before.removeprefix(head).lstrip()
         opener = max(filter(rest.startswith, tokenizer.get_added_vocab()), key=len, default="")
-        return bos, head, opener, after.strip()
+        asks, closes = rest.strip().rpartition("\n")[2], after.strip()
+        signs = [rf"\A{re.escape(opener)}"] * bool(opener)  # its first special token
+        signs += [f"{re.escape(asks)}.*{re.escape(closes)}"] * bool(asks and closes)  # a whole turn
+        return bos, head, re.compile("|".join(signs) or "(?!)", re.DOTALL)

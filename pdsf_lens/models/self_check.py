@@ -74,11 +74,11 @@ class OwnPass:
 
     def reproduced(self, shortcuts: Shortcuts) -> bool:
         """Whether cached decoding with these shortcuts gives the last token's logits."""
-        model, tokens = self.model, self.tokens
+        model, tokens = self.model, self.tokens.repeat(1 + shortcuts.share_passes, 1)
         model.shortcuts, expected = shortcuts, self.logits[-1]
         mask, cache = torch.ones_like(tokens, dtype=torch.bool), model.new_cache(TOKENS)
         model.run(tokens[:, :-1], mask[:, :-1], cache, {})
-        found: Float[Tensor, "1 d_vocab"] = model.logits(
+        found: Float[Tensor, "row d_vocab"] = model.logits(
             model.run(tokens[:, -1:], mask, cache, {})[:, 0]
         )
         finite = expected.isfinite()  # the others are reported later, with their layer

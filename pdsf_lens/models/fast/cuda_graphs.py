@@ -11,7 +11,7 @@ and the columns that are not yet filled are masked, as padding is.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, cast
 from weakref import WeakSet
@@ -35,19 +35,22 @@ MIN_STEPS = 8
 BUSY_ROWS = 256
 
 
+@cache
+def _streams(device: torch.device) -> tuple[Any, Any]:
+    """One to warm up on and one to record on. Each new stream would keep a workspace."""
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+
 def record_cuda_graph(segment: Segment, device: torch.device) -> Segment:
     """Record `segment`, and check one replay against running it."""
-    own, side, graph = (
-        torch.cuda.current_stream(device),
-        torch.cuda.Stream(device),
-        torch.cuda.CUDAGraph(),
-    )
+    own, (side, taped) = torch.cuda.current_stream(device), _streams(device)
     with torch.cuda.device(device), torch.cuda.stream(own):  # which a failed capture leaves unset
         side.wait_stream(own)
         with torch.cuda.stream(side):
             expected = segment().float()
         own.wait_stream(side)
-        with torch.cuda.graph(graph):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=taped, capture_error_mode="thread_local"):
             output = segment()
 
     def again() -> Resid:

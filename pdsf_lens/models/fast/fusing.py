@@ -49,7 +49,8 @@ class _Rotation:
         if options or len(angles) != 2 or query.ndim != 4 or query.shape[2] != 1:
             return self._rotate(query, key, *angles, **options)
         if angles[0] not in self._known:
-            eye = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)[None, :, None]
+            eye = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)
+            eye = eye[:, None].expand(len(angles[0]), -1, -1, -1)
             self._known[angles[0]] = self._rotate(eye, eye[:, :1], *angles)[0][:, :, 0]
         matrix: Float[Tensor, "row d_head d_head"] = self._known[angles[0]]
         return tuple((heads[:, :, 0] @ matrix)[:, :, None] for heads in (query, key))
@@ -79,7 +80,7 @@ def attention(
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if usual and query.shape[2] == 1:  # a group's heads can pass for positions
         query = rearrange(query, "row (head group) 1 d -> row head group d", head=keys.shape[1])
-        if (shared := options.get("shared_prompts")) is not None:
+        if (shared := getattr(keys, "shared_prompts", None)) is not None:
             z = shared.attend(module.layer_idx, query * scale, keys, values, mask)
         else:
             z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)

@@ -27,9 +27,14 @@ class SharedPrompts(KeyValues):
         self._places, self._copies = (owners, torch.tensor(copies.to_numpy())), copies.max() + 1
 
     def write(self, layer: int, keys: Heads, values: Heads) -> tuple[Heads, Heads]:
-        """Store a step's keys and values, and return only those since the prompt."""
+        """Store a step's keys and values, and return only those since the prompt.
+
+        The keys carry this cache to `fusing.attention`, as not all blocks pass arguments on.
+        """
         self._own.length = self.length - self._known
-        return self._own.write(layer, keys, values)
+        keys, values = self._own.write(layer, keys, values)
+        vars(keys)["shared_prompts"] = self
+        return keys, values
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         self._own.length = self.length - self._known
