@@ -138,7 +138,7 @@ def test_rows_share_the_blocks_below_an_edit_until_their_tokens_part(either, pro
 
 
 @pytest.mark.skipif(tiny.DEVICE != "cpu", reason="an accelerator records its steps instead")
-@pytest.mark.parametrize("family", ["llama", "mixtral", "glm4", "nemotron"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "glm4", "nemotron"])
 def test_attending_to_a_prompt_once_changes_no_token(family, prompts, monkeypatch):
     model = tiny.bridge(family, **tiny.GROUPED, head_dim=24)
     lens, attend, rows = pdsf.fit(model, prompts), SharedPrompts.attend, set()

@@ -39,4 +39,4 @@ def test_the_benchmarks_peers_make_the_same_tokens():
     printed = run(
         sys.executable, ROOT / "benchmarks" / "speed.py", "toy", "--only", "single", "fit"
     )
-    assert printed.count("| 2 of 2 |") == 2
+    assert printed.count("| 2 of 2 |") == 3
