@@ -43,7 +43,6 @@ class EditHook:
 
     def __init__(self, cohort: Cohort, arms: Sequence[Arm | None], steps: int = 0) -> None:
         self._cohort, self._call, self._batch = cohort, cohort.call, cohort.prompts
-        self._listed = arms
         self._arms = {index: arm for index, arm in enumerate(arms) if arm is not None}
         self._functions = {
             (index, layer): cohort.start(arm, layer)
@@ -68,8 +67,10 @@ class EditHook:
         pushes = self._pushes.cpu().numpy()
         for row, step in np.argwhere(~np.isfinite(pushes))[:1]:
             raise self._non_finite(row, step)
-        counts = [len(arm.layers) if arm else 1 for arm in self._listed]
-        return pushes / np.repeat(counts, len(self._batch))[:, None].astype(np.float32)
+        counts, n = np.ones((len(pushes), 1), np.float32), len(self._batch)
+        for index, arm in self._arms.items():
+            counts[index * n : (index + 1) * n] = len(arm.layers)
+        return pushes / counts
 
     def _non_finite(self, row: int, step: int) -> BadResult:
         arm, prompt = divmod(row, len(self._batch))

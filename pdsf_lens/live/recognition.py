@@ -110,10 +110,8 @@ def _site(fit: Fit, model: Model) -> dict[str, object]:
     """Whether the user's states are from the model's site, and any encoding that shows so."""
     residuals, predicted = fit.residuals, fit.residuals.held_anchors().get("predicted")
     if residuals.prompts is not None:
-        stated = {
-            k: residuals.source[k] for k in ("chat_options", "system") if k in residuals.source
-        }
-        for encoding in (replace(e, **stated) for e in Encoding.possible(model, residuals.prompts)):
+        for possible in Encoding.possible(model, residuals.prompts):
+            encoding = possible.with_options_of(residuals.source)
             if all(
                 residuals.source.get(key, value) == value for key, value in vars(encoding).items()
             ):

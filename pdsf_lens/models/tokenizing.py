@@ -65,7 +65,11 @@ class Encoding:
     def noted_in(cls, model: Model, source: Mapping[str, Any]) -> Encoding:
         """The encoding that some residuals were captured with."""
         plain = cls.choose(model, source.get("chat", False), source.get("prepend_bos"))
-        return replace(plain, **{k: source[k] for k in ("chat_options", "system") if k in source})
+        return plain.with_options_of(source)
+
+    def with_options_of(self, source: Mapping[str, Any]) -> Encoding:
+        """This encoding with any template options and system prompt that `source` notes."""
+        return replace(self, **{k: source[k] for k in ("chat_options", "system") if k in source})
 
     @classmethod
     def possible(cls, model: Model, prompts: PromptSet) -> list[Encoding]:

@@ -86,8 +86,8 @@ def decode(
     streams += [batch.fork(prompts, steps)] if foresee else []
     foreseen = torch.zeros_like(tokens[:, 1:]) if foresee else None
 
-    def lengths() -> Indices:
-        stopped = torch.isin(tokens[:, 1 : step + 2], stops).cpu().numpy()
+    def lengths(made: int) -> Indices:
+        stopped = torch.isin(tokens[:, 1 : made + 1], stops).cpu().numpy()
         return np.where(stopped.any(axis=1), stopped.argmax(axis=1) + 1, steps)
 
     for step in range(steps):
@@ -103,8 +103,8 @@ def decode(
         torch.where(touched.any(dim=1), chosen, chosen[prompts], out=chosen)
         batch.tick(1 / steps)
         if (step + 1) % every == 0 and step + 1 < steps:
-            ends = lengths()[rows.ids]
+            ends = lengths(step + 1)[rows.ids]
             if ends.max() <= step + 1:
                 break
             rows = shrink(rows, ends, step + 1, streams)
-    return Decoded(tokens[:, 1:], lengths(), foreseen)
+    return Decoded(tokens[:, 1:], lengths(step + 1), foreseen)
