@@ -21,7 +21,7 @@ from pdsf_lens.models.adapter import EIGHT_BIT, Model, Shortcuts
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import matmuls
-from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, supports_sdpa, unwrapped
+from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, transparent, unwrapped
 from pdsf_lens.models.modules import replica
 from pdsf_lens.models.self_check import refuse_known_faults
 from pdsf_lens.models.taps import Arrived, KnownResid, Resid, Taps, last_output
@@ -147,8 +147,14 @@ class Bridged(Model):
         return known and not bound and not self.processed
 
     @cached_property
+    def _needless(self) -> set[nn.Module]:
+        return set(filter(transparent, self.modules.values()))
+
+    @cached_property
     def takes_sdpa(self) -> bool:
-        return self.unwrappable and supports_sdpa(self.inner, self.module.blocks)
+        capped = getattr(self.inner.config, "attn_logit_softcapping", None)
+        able = self.unwrappable and getattr(self.inner, "_supports_sdpa", False) and not capped
+        return able and all(getattr(b, "attn", None) in self._needless for b in self.module.blocks)
 
     def ignores_gaps(self, width: int) -> bool:
         rope = getattr(self._config, "rope_parameters", None) or {}
@@ -174,9 +180,11 @@ class Bridged(Model):
             config._attn_implementation = fusing.ATTENTION if self._is_standard else "sdpa"
         configs = {id(self._config): config}
         kernels = self.shortcuts.kernels and not unwrap  # unwrapped layers call it themselves
+        blocks = [
+            unwrapped(b, self._needless, configs) if unwrap else b for b in self.module.blocks
+        ]
         gates = nn.ModuleList(
-            _Gate(unwrapped(block, configs) if unwrap else block, i, self._route, kernels=kernels)
-            for i, block in enumerate(self.module.blocks)
+            _Gate(block, i, self._route, kernels=kernels) for i, block in enumerate(blocks)
         )
 
         def rebuild(module: nn.Module, path: list[str]) -> nn.Module:
@@ -229,7 +237,7 @@ class Bridged(Model):
 
     @cached_property
     def _bare_head(self) -> nn.Module:
-        return nn.Sequential(unwrapped(self.final_norm, {}), unwrapped(self.unembedding, {}))
+        return unwrapped(nn.Sequential(self.final_norm, self.unembedding), self._needless, {})
 
     def _inputs(self, mask: Tensor, positions: Tensor, cache: Any) -> dict[str, Any]:
         inputs = {"attention_mask": mask, "past_key_values": cache, "use_cache": True}

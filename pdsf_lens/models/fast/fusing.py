@@ -1,4 +1,4 @@
-"""Fewer operators in an unwrapped block: for its norms, its rotary embedding and its attention."""
+"""Fewer operators in an unwrapped block: for norms, GELU, rotary embeddings and attention."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import NewGELUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -22,14 +23,18 @@ ATTENTION = "pdsf_lens_sdpa"
 ROTATE = "apply_rotary_pos_emb"
 
 
-def is_rms_norm(module: nn.Module) -> bool:
+def _is_rms_norm(module: nn.Module) -> bool:
     """Whether a module runs the code of Llama's norm, which most later families have copied."""
     own, llamas = getattr(type(module).forward, "__code__", None), LlamaRMSNorm.forward.__code__
     return own is not None and (own.co_code, own.co_names) == (llamas.co_code, llamas.co_names)
 
 
-def rms_norm(module: Any) -> nn.Module:
-    """Torch's own norm over the module's weight."""
+def fused(module: Any) -> nn.Module | None:
+    """Torch's single operator for a module that spells out the same formula, if there is one."""
+    if type(module) is NewGELUActivation:
+        return nn.GELU(approximate="tanh")
+    if not _is_rms_norm(module):
+        return None
     norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon, elementwise_affine=False)
     norm._parameters["weight"] = module.weight
     return norm

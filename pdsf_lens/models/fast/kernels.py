@@ -1,8 +1,8 @@
 """Linear layers on a CPU, by whichever kernel is fastest there.
 
-In float32 on a CPU with AVX-512, torch's default matrix product can be several times slower than
-the oneDNN kernel that ships in the same wheel. With AVX2 alone, the default is as fast on many
-rows, but shares out few rows badly between cores.
+In float32 with AVX-512, torch's default matrix product can be several times slower than the oneDNN
+kernel that ships in the same wheel. On few rows, both share out the weight badly between cores. A
+batched product with slices of it lets each core read only its own.
 """
 
 import math
@@ -21,39 +21,73 @@ ONEDNN = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-# Up to these numbers of rows, reading the weight is much of the cost.
-VERY_FEW_ROWS, FEW_ROWS = 4, 256
-SLICE = 1024
+# Up to the first number of rows, reading the weight is the whole cost. Past the second, it is none.
+VERY_FEW_ROWS, FEW_ROWS = 4, 512
+# Without MKL, a batched product is only a loop.
+SLICES = torch.backends.mkl.is_available()
+# The outputs of a slice that stays in a core's cache, and those that a core makes in one product.
+SLICE, PIECE = 384, 3072
 _default = F.linear
+Weight = Float[Tensor, "d_out d_in"]
 Kernel = Callable[[Float[Tensor, "*batch d_in"]], Float[Tensor, "*batch d_out"]]
 
 
-def kernel_for(weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, "d_out"] | None) -> Kernel:
+def kernel_for(weight: Weight, bias: Float[Tensor, "d_out"] | None) -> Kernel:
     """What `torch.nn.functional.linear` does with these weights, for passes with no gradient."""
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2
-    if plain and weight.is_cpu and weight.dtype == torch.float32:
-        dense = weight.is_contiguous() or weight.T.is_contiguous()
-        if ONEDNN and dense and (bias is None or bias.is_contiguous()):
-            return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        if weight.is_contiguous():
-            return _by_slices(weight, bias)
-    return lambda x: _default(x, weight, bias)
-
-
-def _by_slices(weight: Float[Tensor, "d_out d_in"], bias: Tensor | None) -> Kernel:
-    """A batched product with slices of the weight, so that each core reads only its own."""
-    (d_out, d_in), threads = weight.shape, torch.get_num_threads()
-    count = math.gcd(d_out, 2 ** (max(threads, d_out // SLICE) - 1).bit_length())
-    slices = weight.view(count, -1, d_in)
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2 and weight.is_cpu
+    dense = plain and (weight.is_contiguous() or weight.T.is_contiguous())
+    if not (dense and weight.dtype == torch.float32 and (bias is None or bias.is_contiguous())):
+        return lambda x: _default(x, weight, bias)
+    d_in, sliced = weight.shape[1], _in_pieces(weight, bias)
+    most = d_in * SLICES * (VERY_FEW_ROWS if ONEDNN else FEW_ROWS)
 
     def kernel(x: Tensor) -> Tensor:
-        if not 0 < (n := x.numel() // d_in) <= FEW_ROWS:
-            return _default(x, weight, bias)
-        rows = x.reshape(n, d_in).expand(count, n, d_in)
-        if n <= VERY_FEW_ROWS:
-            found = torch.bmm(slices, rows.mT).permute(2, 0, 1)
-        else:
+        if 0 < x.numel() <= most:
+            return sliced(x)
+        if ONEDNN:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return _default(x, weight, bias)
+
+    return kernel
+
+
+def _in_pieces(weight: Weight, bias: Tensor | None) -> Kernel:
+    """A piece of the outputs at a time, as a second tensor of all logits would be fresh memory."""
+    d_out, size = len(weight), PIECE * torch.get_num_threads()
+    if d_out <= size:
+        return _by_slices(weight, bias)
+    even = d_out - d_out % SLICE  # an odd vocabulary leaves only a short piece that has no slices
+    edges = sorted({*range(0, even, size), even, d_out})
+    spans = list(map(slice, edges, edges[1:]))
+    pieces = [_by_slices(weight[span], bias if bias is None else bias[span]) for span in spans]
+
+    def kernel(x: Tensor) -> Tensor:
+        found = x.new_empty(*x.shape[:-1], d_out)
+        for span, piece in zip(spans, pieces, strict=True):
+            found[..., span] = piece(x)
+        return found
+
+    return kernel
+
+
+def _by_slices(weight: Weight, bias: Tensor | None) -> Kernel:
+    (d_out, d_in), threads = weight.shape, torch.get_num_threads()
+    count = math.gcd(d_out, 2 ** (max(threads, d_out // SLICE) - 1).bit_length())
+    slices, by_rows = weight.view(count, -1, d_in), weight.stride(1) == 1
+    aligned = weight.data_ptr() % 16 == 0  # which gpt2's weights are not, as they lie in its file
+    # Where each input's weights lie together, so do those of a slice of the inputs.
+    bands = weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
+
+    def kernel(x: Tensor) -> Tensor:
+        x, n = x.contiguous(), x.numel() // d_in
+        if n > VERY_FEW_ROWS or (by_rows and not aligned):
+            rows = x.as_strided((count, n, d_in), (0, d_in, 1))
             found = torch.bmm(rows, slices.mT).transpose(0, 1)
+        elif by_rows:
+            found = torch.bmm(slices, x.as_strided((count, d_in, n), (0, 1, d_in)))
+            found = found if n == 1 else found.permute(2, 0, 1)
+        else:
+            found = torch.bmm(x.view(n, len(bands), -1).transpose(0, 1), bands).sum(dim=0)
         found = found.contiguous().view(*x.shape[:-1], d_out)
         return found if bias is None else found.add_(bias)
 

@@ -5,8 +5,10 @@ serve, a replica made of the modules that they wrap gives the same numbers throu
 the weights, and the user's model is never touched.
 """
 
+from collections.abc import Container
 from typing import Any
 
+import torch
 from torch import nn
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 from transformers.pytorch_utils import Conv1D
@@ -16,9 +18,9 @@ from pdsf_lens.models.fast.kernels import Linear
 from pdsf_lens.models.modules import replica
 
 BLOCKS = {"BlockBridge", "ParallelBlockBridge"}
-# Wrappers that compute with the wrapped module's own weights. Others, such as those that split a
-# joint QKV matrix, keep copies that the user may have changed, so they stay.
+# Wrappers that compute with the wrapped module's own weights.
 TRANSPARENT = BLOCKS | {
+    "Conv1DBridge",
     "GatedMLPBridge",
     "LinearBridge",
     "MLPBridge",
@@ -28,29 +30,66 @@ TRANSPARENT = BLOCKS | {
     "RMSNormalizationBridge",
     "UnembeddingBridge",
 }
+# Wrappers that compute with their own copies of a joint matrix: what cuts those, and their names.
+SPLITTING = {
+    "JointQKVAttentionBridge": ("split_qkv_matrix", ("q", "k", "v")),
+    "JointQKVPositionEmbeddingsAttentionBridge": ("split_qkv_matrix", ("q", "k", "v")),
+    "JointGateUpMLPBridge": ("split_gate_up_matrix", ("gate", "in")),
+}
 
 
-def unwrapped(module: Any, configs: dict[int, Any], *, unwrap: bool = True) -> nn.Module:
-    """A replica without transparent wrappers. `configs` maps a config's id to its replacement."""
+def _copies(wrapper: Any) -> set[nn.Parameter]:
+    return set(nn.Module.parameters(wrapper)) - set(wrapper.original_component.parameters())
+
+
+def _adapted(wrapper: Any) -> bool:
+    return any(type(m).__module__.startswith("peft.") for m in wrapper.modules())
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is None or b is None:
+        return a is b
+    return a.device == b.device and not a.is_meta and (a.is_set_to(b) or torch.equal(a, b))
+
+
+def transparent(wrapper: Any) -> bool:
+    """Whether a wrapper computes what the module in it does. The user may have changed a copy."""
+    kind = type(wrapper).__name__
+    if kind not in SPLITTING or _adapted(wrapper):
+        return kind in TRANSPARENT
+    split, names = SPLITTING[kind]
+    held = [getattr(wrapper, name).original_component for name in names]
+    if not _copies(wrapper) <= {weight for layer in held for weight in layer.parameters()}:
+        return False
+    with torch.device("meta"):  # or each new layer would first draw random weights
+        fresh = getattr(wrapper, split)(wrapper.original_component)
+    return all(
+        type(a) is nn.Linear and _same(a.weight, b.weight) and _same(a.bias, b.bias)
+        for a, b in zip(held, fresh, strict=True)
+    )
+
+
+def unwrapped(module: Any, needless: Container[nn.Module], configs: dict[int, Any]) -> nn.Module:
+    """A replica without the `needless` wrappers. `configs` maps a config's id to a replacement."""
+    if module in needless:
+        return unwrapped(module.original_component, needless, configs)
     if isinstance(module, GeneralizedComponent):
-        if unwrap and type(module).__name__ in TRANSPARENT:
-            return unwrapped(module.original_component, configs)
-        unwrap = False  # a wrapper that stays expects wrappers inside it
+        needless = ()  # a wrapper that stays expects wrappers inside it, and the original code
     if type(module) is nn.Linear:
         return Linear(module.weight, module.bias)
     if type(module) is Conv1D:
         return Linear(module.weight.T, module.bias)
-    if unwrap and fusing.is_rms_norm(module):
-        return fusing.rms_norm(module)
+    if needless and (fused := fusing.fused(module)) is not None:
+        return fused
     children = {
-        name: unwrapped(child, configs, unwrap=unwrap)
+        name: unwrapped(child, needless, configs)
         for name, child in module._modules.items()
         if child is not None
     }
     copy = replica(module, children)
     if id(vars(copy).get("config")) in configs:
         vars(copy)["config"] = configs[id(copy.config)]
-    return fusing.with_quick_rotation(copy) if unwrap else copy
+    return fusing.with_quick_rotation(copy) if needless else copy
 
 
 def bare(module: Any) -> Any:
@@ -61,18 +100,6 @@ def bare(module: Any) -> Any:
     """
     if isinstance(module, GeneralizedComponent):
         original = module.original_component
-        copies = set(nn.Module.parameters(module)) - set(original.parameters())
-        adapted = any(type(m).__module__.startswith("peft.") for m in original.modules())
-        return module if copies and not adapted else bare(original)
+        return module if _copies(module) and not _adapted(original) else bare(original)
     children = {name: bare(child) for name, child in module._modules.items() if child is not None}
     return replica(module, children)
-
-
-def supports_sdpa(model: Any, blocks: list[Any]) -> bool:
-    """Whether every block's attention can be handed to SDPA once it is unwrapped."""
-    kinds = {type(getattr(block, "attn", None)).__name__ for block in blocks}
-    return (
-        kinds <= TRANSPARENT
-        and getattr(model, "_supports_sdpa", False)
-        and not getattr(model.config, "attn_logit_softcapping", None)
-    )
