@@ -41,6 +41,7 @@ class Shortcuts:
         share_passes: passes may be split, shared between rows and started above the first block.
         unwrap, sdpa: a bridge's wrappers are left out, and attention runs through SDPA.
         kernels: linear layers take the CPU's fastest kernel.
+        share_keys: gives a cache that holds each prompt once for all its rows, where that pays.
         stepper: gives what decodes in the place of a stream, or None where nothing pays.
     """
 
@@ -48,6 +49,7 @@ class Shortcuts:
     unwrap: bool = False
     sdpa: bool = False
     kernels: bool = False
+    share_keys: Callable[..., Any] | None = None
     stepper: Callable[..., Any] | None = None
 
 

@@ -6,7 +6,7 @@ a replica of the model in which each block sits behind a gate that can skip it, 
 
 import copy
 import inspect
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from pdsf_lens.errors import Refusal
-from pdsf_lens.models.adapter import EIGHT_BIT, Model, Shortcuts
+from pdsf_lens.models.adapter import EIGHT_BIT, Model
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import matmuls
@@ -103,7 +103,7 @@ class Bridged(Model):
             raise self.unsupported("it keeps no keys and values")
         self._config = self.inner.config.get_text_config()
         self._route, self.roots = _Route(), [module, self.inner]
-        self._replicas: dict[Shortcuts, nn.Module] = {}
+        self._replicas: dict[tuple[bool, bool], nn.Module] = {}
         refuse_known_faults(self._config, processed=self.processed)
         if getattr(self.inner, "is_loaded_in_8bit", False):
             raise Refusal(f"Unsupported model {self.name}: {EIGHT_BIT}.")
@@ -264,7 +264,7 @@ class Bridged(Model):
         last: int,
     ) -> Resid:
         """The `resid_post` of block `last`, running only the blocks after the entry."""
-        if (shortcuts := replace(self.shortcuts, stepper=None)) not in self._replicas:
+        if (shortcuts := (self.shortcuts.unwrap, self.shortcuts.sdpa)) not in self._replicas:
             self._replicas[shortcuts] = self._replica()
         layers = [_CacheLayer(cache, layer) for layer in range(self.n_layers)]
         inputs = self._inputs(mask, positions, transformers.Cache(layers=layers))

@@ -24,6 +24,7 @@ NEVER = np.iinfo(np.int64).max
 # Windows double, as most rows diverge early. They hold at least this share of a full pass, since
 # a smaller one would cost as much.
 MIN_WINDOW_SHARE = 1 / 16
+CACHED = 2**19  # numbers
 
 
 Reader = Callable[[Float[Tensor, "n d_vocab"], Indices, Indices], Float[Tensor, "n"]]
@@ -41,6 +42,19 @@ class Replayed:
     kl: NDArray[np.float32]
     values: NDArray[np.float32]
     clean: NDArray[np.float32]
+
+
+def _kl(
+    clean: Float[Tensor, "place d_vocab"], places: Indices, logits: Float[Tensor, "n d_vocab"]
+) -> Float[Tensor, "n"]:
+    """KL(clean‖edited) for logits at these places. A CPU takes as many as stay in its cache."""
+    clean, found = clean.log_softmax(dim=-1), []
+    size = max(1, CACHED // logits.shape[-1]) if logits.is_cpu else len(logits)
+    for start in range(0, len(logits), size):
+        before = clean[places[start : start + size]]
+        gaps = before - logits[start : start + size].log_softmax(dim=-1)
+        found.append(gaps.mul_(before.exp_()).sum(dim=-1))
+    return torch.cat(found).clamp_min(0)
 
 
 def _score(
@@ -69,12 +83,9 @@ def _score(
             found.clean[row, step] = before = read(clean.clone(), *pairs).cpu().numpy()[shared]
             after = read(logits.clone(), row % n, step).cpu().numpy()
             found.values[row, step] = np.where(edited, after, before)
-        clean = clean.log_softmax(dim=-1)
         where = torch.from_numpy(np.stack([row % n, step])).to(model.device)
         changed = baseline.choose(logits, *where) != baseline.decoded.tokens[*where]
-        gaps = clean[shared].sub_(logits.log_softmax(dim=-1))
-        kl = gaps.mul_(clean.exp_()[shared]).sum(dim=-1).clamp_min(0).cpu().numpy()
-        found.kl[row, step] = np.where(edited, kl, 0)
+        found.kl[row, step] = np.where(edited, _kl(clean, shared, logits).cpu().numpy(), 0)
         np.minimum.at(found.first, row, np.where(changed.cpu().numpy() & edited, step, NEVER))
         if stop_early:
             waiting = waiting[:, found.first[at.rows.ids[waiting[0]]] == NEVER]

@@ -110,7 +110,9 @@ class Batch:
         kept = max(0, known - reread)
         unread = self.tokens[prompts, kept:-1] if reread else None
         layers = range(self.model.n_layers) if layers is None else layers
-        cache = self.cache.fork(prompts, kept, self.capacity(steps), layers, room)
+        share = self.model.shortcuts.share_keys
+        shared = share and share(self, prompts, kept, known + steps, room)
+        cache = shared or self.cache.fork(prompts, kept, self.capacity(steps), layers, room)
         return Stream(self.model, cache, mask, unread)
 
 

@@ -12,23 +12,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from pdsf_lens.models.engine.streams import Batch, Stream
-from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.taps import Resid, Taps
-
-# With fewer keys than this in all prompts, regrouping the queries costs more than it saves.
-MIN_SHARED = 512
-
-
-def _fork(
-    batch: Batch, prompts: Int[Tensor, "row"], steps: int, reread: int, layers: range, room: int
-) -> Stream:
-    """`Batch.fork`, but with no copies of the prompts where that pays."""
-    model, known = batch.model, batch.tokens.shape[1] - 1
-    able = model.shortcuts.sdpa and model.dtype.itemsize >= 4 and model.ignores_gaps(known + steps)
-    if reread or batch.cache is None or not able or len(batch) * known < MIN_SHARED:
-        return batch.fork(prompts, steps, reread, layers, room)
-    cache = SharedPrompts(batch.cache, known, steps, prompts, room)
-    return Stream(model, cache, batch.mask[prompts, :-1])
 
 
 class Branching:
@@ -41,8 +25,8 @@ class Branching:
     ) -> None:
         self.layer, self.branches = layer, prompts.cpu().numpy()
         below, above = range(layer + 1), range(layer + 1, batch.model.n_layers)
-        self.lower = _fork(batch, prompts[: len(batch)], steps, reread, below, len(prompts))
-        self.upper = _fork(batch, prompts, steps, reread, above, len(prompts))
+        self.lower = batch.fork(prompts[: len(batch)], steps, reread, below, len(prompts))
+        self.upper = batch.fork(prompts, steps, reread, above, len(prompts))
 
     def advance(self, tokens: Int[Tensor, "row 1"], taps: Taps) -> Resid:
         """Feed one token to every row."""

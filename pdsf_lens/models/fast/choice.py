@@ -9,6 +9,7 @@ from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
 from pdsf_lens.models.fast import cuda_graphs
 from pdsf_lens.models.fast.branching import branching
+from pdsf_lens.models.fast.shared_prompts import sharing
 from pdsf_lens.models.self_check import OwnPass, probe_tokens
 from pdsf_lens.models.sites import POST, check_writes
 
@@ -58,7 +59,9 @@ def choose(model: Model) -> None:
         check_writes(unhooked := model.unhooked(), probe_tokens(unhooked))
     elif fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
         if _passes(model, fast):
-            model.shortcuts = replace(fast, stepper=_stepper(model))
+            stepper = _stepper(model)
+            shares = stepper is branching and fast.sdpa and model.dtype.itemsize >= 4
+            model.shortcuts = replace(fast, share_keys=sharing if shares else None, stepper=stepper)
             return
         if _passes(model, plain):
             warn(

@@ -58,7 +58,7 @@ class _Rotation:
             eye = eye[:, None].expand(len(angles[0]), -1, -1, -1)
             self._known[angles[0]] = self._rotate(eye, eye[:, :1], *angles)[0][:, :, 0]
         matrix: Float[Tensor, "row d_head d_head"] = self._known[angles[0]]
-        return tuple((heads[:, :, 0] @ matrix)[:, :, None] for heads in (query, key))
+        return tuple((heads.squeeze(2) @ matrix).unsqueeze(2) for heads in (query, key))
 
 
 @cache
@@ -83,12 +83,11 @@ def attention(
     """SDPA that never copies the keys and values which a group of query heads shares."""
     usual = mask is not None and mask.shape[1] == 1 and options.get("position_bias") is None
     scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if (shared := getattr(keys, "shared_prompts", None)) is not None:
+        return shared.attend(module.layer_idx, query * scale, keys, values, mask), None
     if usual and query.shape[2] == 1:  # a group's heads can pass for positions
         query = rearrange(query, "row (head group) 1 d -> row head group d", head=keys.shape[1])
-        if (shared := getattr(keys, "shared_prompts", None)) is not None:
-            z = shared.attend(module.layer_idx, query * scale, keys, values, mask)
-        else:
-            z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return rearrange(z, "row head group d -> row 1 (head group) d"), None
     if usual and query.is_cpu:  # a GPU would fall back on its slowest kernel for this
         z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)

@@ -108,6 +108,9 @@ class Linear(nn.Module):
         super().__init__()
         vars(self).update(weight=weight, bias=bias, forward=kernel_for(weight, bias))
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.forward(x)  # it is ours alone, so it has no hooks to look for
+
 
 class _Rerouted(TorchFunctionMode):
     def __torch_function__(
