@@ -38,14 +38,32 @@ class Batch:
             resid[rows, -1] = state + einsum(write, coordinates, "row k d, row k -> row d")
         return resid
 
-    def with_transformers(self, model, steps):
+    def _generate(self, model, steps, **options):
         blocks = next(m for m in model.base_model.children() if isinstance(m, torch.nn.ModuleList))
-        greedy = {"do_sample": False, "eos_token_id": self.stops, "pad_token_id": 0}
+        options |= {"do_sample": False, "eos_token_id": self.stops, "pad_token_id": 0}
         with blocks[self.layer].register_forward_hook(lambda module, args, out: self.rotate(out)):
-            made = model.generate(
-                self.tokens, attention_mask=self.mask, max_new_tokens=steps, **greedy
+            return model.generate(
+                self.tokens, attention_mask=self.mask, max_new_tokens=steps, **options
             )
-        return self.outputs(made)
+
+    def with_transformers(self, model, steps):
+        return self.outputs(self._generate(model, steps))
+
+    def gap(self, model, one, other):
+        """How far apart Transformers puts the tokens at which two outputs of its one row part.
+
+        That is in nats, and then relative to the size of the logits, which sets their rounding.
+        """
+        step = next(i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+        logits = self._generate(
+            model,
+            step + 1,
+            prefix_allowed_tokens_fn=lambda _, ids: [one[len(ids) - self.tokens.shape[1]]],
+            return_dict_in_generate=True,
+            output_logits=True,
+        ).logits[-1][0]
+        gap = float((logits[one[step]] - logits[other[step]]).abs())
+        return gap, gap / float(logits.abs().max())
 
     def with_transformer_lens(self, model, steps):
         hook = f"blocks.{self.layer}.hook_resid_post", lambda resid, hook: self.rotate(resid)

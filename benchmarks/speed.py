@@ -18,63 +18,83 @@ import torch
 from calls import public_calls, synthetic_geometry
 from counts import per_step
 from peers import Batch, batched_svd, patched_cells, run_with_cache
-from timing import measure
+from timing import measure, shares
 
 import pdsf_lens as pdsf
+from pdsf_lens.models.capture import TIE
 from pdsf_lens.models.fast import kernels
 
 BINS = ("D", "S", "F-topK", "random")
 EDITS = {bin: pdsf.Rotate(bin) for bin in BINS}
 GPU = torch.cuda.is_available()
 PROMPTS, STEPS = (80, 64) if GPU else (40, 32)
+OPTIONS = argparse.Namespace()
 
 
 def table(title, ours, peers):
     """A peer's ratio is its time over ours. Equal rows are those with our very tokens."""
     columns = "First, s | Ratio | Again, s | Ratio | Peak, MB | Equal rows"
     print(f"\n{title}\n\n| | {columns} |\n{'|---' * 7}|")
-    tokens = getattr(ours.result, "tokens", None)
     for name, timing in {"pdsf_lens": ours, **peers}.items():
         equal = ""
-        if tokens and isinstance(timing.result, list):
-            own = [row for rows in tokens.values() for row in rows]
-            equal = f"{sum(a == b for a, b in zip(own, timing.result, strict=True))} of {len(own)}"
+        if isinstance(timing.result, list) and hasattr(ours.result, "tokens"):
+            pairs = list(zip(_rows(ours.result), timing.result, strict=True))
+            equal = f"{sum(a == b for a, b in pairs)} of {len(pairs)}"
         first = f"{timing.first:.3g} | {timing.first / ours.first:.2f}"
         again = f"{timing.warm:.3g} | {timing.warm / ours.warm:.2f}"
         print(f"| {name} | {first} | {again} | {timing.peak:.0f} | {equal} |", flush=True)
+    if OPTIONS.profile:
+        print("\nOur time:", ", ".join(f"{k} {share:.0%}" for k, share in shares(ours).items()))
 
 
-def _rows(lens, prompts, edits):
-    tokens = lens.generate(prompts, edits, max_new_tokens=STEPS).tokens
-    return [row for rows in tokens.values() for row in rows]
+def _rows(generation):
+    return [row for rows in generation.tokens.values() for row in rows]
+
+
+def check_tokens(subject, lens, conditions, ours, peers):
+    """In float32, stop the run if a row parts from a peer's anywhere but at a near-tie."""
+    own = _rows(ours.result)
+    for name, peer in peers.items() if subject.plain.dtype == torch.float32 else ():
+        for row, (one, other) in enumerate(zip(own, peer.result, strict=True)):
+            if one != other:
+                condition, prompt = divmod(row, len(own) // len(conditions))
+                alone = Batch(lens, lens.block(0.7), [conditions[condition]], [prompt])
+                nats, relative = alone.gap(subject.plain, one, other)
+                print(f"\n{name}: row {row} parts at a gap of {nats:.1g} nats, or {relative:.0e}")
+                if relative > TIE:
+                    sys.exit("That is more than rounding.")
 
 
 def generation(subject, lens, count, bins, title):
     layer, rows, conditions = lens.block(0.7), list(range(count)), (None, *bins)
-    edits, together = {bin: EDITS[bin] for bin in bins}, Batch(lens, layer, conditions, rows)
-    prompts, plain = subject.prompts[rows], subject.plain
-    ours = measure(lambda: lens.generate(prompts, edits, max_new_tokens=STEPS))
-    peers = {
-        "Transformers, SDPA, one batch": measure(lambda: together.with_transformers(plain, STEPS)),
-        "TransformerBridge, one batch": measure(
-            lambda: together.with_transformer_lens(lens.model, STEPS), repeats=0
-        ),
-    }
-    with pdsf.fast_paths(False):
-        peers["Our plain path"] = measure(partial(_rows, lens, prompts, edits), repeats=0)
+    prompts, edits = subject.prompts[rows], {bin: EDITS[bin] for bin in bins}
     title = f"{title}: {count} × {len(conditions)} rows, {STEPS} tokens"
-    table(title, ours, peers)
-    if subject.hooked is not None:
-        hooked = pdsf.fit(subject.hooked, subject.prompts)
-        batches = [Batch(hooked, layer, [bin], rows) for bin in conditions]
-        ours = measure(lambda: hooked.generate(prompts, edits, max_new_tokens=STEPS))
-        own = measure(
-            lambda: [r for b in batches for r in b.with_transformer_lens(hooked.model, STEPS)]
-        )
+
+    def compare(title, own, peers):
+        call = partial(own.generate, prompts, edits, max_new_tokens=STEPS)
+        ours, timed = measure(call), {name: peer() for name, peer in peers.items()}
         with pdsf.fast_paths(False):
-            slow = measure(partial(_rows, hooked, prompts, edits), repeats=0)
-        peers = {"Its generate, a batch per condition": own, "Our plain path": slow}
-        table(f"{title}, on a HookedTransformer", ours, peers)
+            timed["Our plain path"] = measure(lambda: _rows(call()), repeats=0)
+        table(title, ours, timed)
+        check_tokens(subject, lens, conditions, ours, timed)
+
+    together = Batch(lens, layer, conditions, rows)
+    plain = partial(together.with_transformers, subject.plain, STEPS)
+    bridge = partial(together.with_transformer_lens, lens.model, STEPS)
+    peers = {
+        "Transformers, SDPA, one batch": partial(measure, plain),
+        "TransformerBridge, one batch": partial(measure, bridge, repeats=0),
+    }
+    compare(title, lens, peers)
+    if OPTIONS.hooked and subject.hooked is not None:
+        hooked = pdsf.fit(subject.hooked, subject.prompts, prepend_bos=together.prepend_bos)
+        batches = [Batch(hooked, layer, [bin], rows) for bin in conditions]
+
+        def in_turn():
+            return [row for b in batches for row in b.with_transformer_lens(hooked.model, STEPS)]
+
+        peers = {"Its generate, a batch per condition": partial(measure, in_turn, repeats=0)}
+        compare(f"{title}, on a HookedTransformer", hooked, peers)
 
 
 def sampled(subject, lens):
@@ -91,7 +111,7 @@ def with_a_users_hook(subject, lens):
     with lens.model.hooks([("blocks.0.hook_resid_post", lambda resid, hook: resid)]):
         ours = measure(lambda: lens.generate(subject.prompts[rows], edits, max_new_tokens=STEPS))
         own = measure(lambda: batch.with_transformer_lens(lens.model, STEPS))
-    table(f"With a hook: {len(rows)} × 2 rows", ours, {"TransformerBridge, one batch": own})
+        table(f"With a hook: {len(rows)} × 2 rows", ours, {"TransformerBridge, one batch": own})
 
 
 def depth_map(subject, lens, count, every):
@@ -197,7 +217,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--dtype", default="bfloat16" if GPU else "float32")
     parser.add_argument("--onednn", choices=["on", "off"], help="(default: on with AVX-512)")
-    arguments = parser.parse_args()
+    parser.add_argument("--profile", action="store_true", help="say where our time goes")
+    parser.add_argument("--bridge-only", dest="hooked", action="store_false")
+    arguments = parser.parse_args(namespace=OPTIONS)
     device, dtype = "cuda" if GPU else "cpu", getattr(torch, arguments.dtype)
     if arguments.onednn:
         kernels.ONEDNN = arguments.onednn == "on"

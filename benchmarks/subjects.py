@@ -1,6 +1,9 @@
 """The models to time: real ones by name, or Llama shapes with random weights and no download."""
 
+import copy
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -20,23 +23,57 @@ SHAPES = {
 
 @dataclass
 class Subject:
-    """One set of weights as a bridge, in plain Transformers and, if it loads, as a hooked model."""
+    """One set of weights as a bridge, in plain Transformers and as a `HookedTransformer`."""
 
+    name: str
     bridge: Any
     plain: Any
-    hooked: Any
     prompts: pdsf.PromptSet
     many_prompts: pdsf.PromptSet
+
+    @cached_property
+    def hooked(self):
+        """TransformerLens 4 has none, and 3 loads by name only the models that it lists."""
+        if not version("transformer-lens").startswith("3."):
+            return None
+        if self.plain.config.model_type == "llama":
+            return _hooked_llama(self.plain, self.bridge.tokenizer)
+        return pdsf.load(self.name, device=self.plain.device, dtype=self.plain.dtype, hooked=True)
+
+
+def _hooked_llama(plain, tokenizer):
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.pretrained.weight_conversions import convert_llama_weights
+
+    own = plain.config
+    config = HookedTransformerConfig(
+        n_layers=own.num_hidden_layers,
+        d_model=own.hidden_size,
+        d_mlp=own.intermediate_size,
+        n_heads=own.num_attention_heads,
+        n_key_value_heads=own.num_key_value_heads,
+        d_head=own.head_dim,
+        d_vocab=own.vocab_size,
+        n_ctx=1024,
+        act_fn=own.hidden_act,
+        gated_mlp=True,
+        normalization_type="RMS",
+        eps=own.rms_norm_eps,
+        positional_embedding_type="rotary",
+        rotary_base=own.rope_parameters["rope_theta"],
+        init_weights=False,
+        device=str(plain.device),
+        dtype=plain.dtype,
+    )
+    model = HookedTransformer(config, tokenizer=copy.deepcopy(tokenizer))
+    model.load_state_dict(convert_llama_weights(plain, config), strict=False)  # masks are its own
+    return model.eval()
 
 
 def real(name, device, dtype):
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
-    try:
-        hooked = pdsf.load(name, device=device, dtype=dtype, hooked=True)
-    except (ImportError, ValueError):  # TransformerLens 4, or a name that it does not list
-        hooked = None
     bridge, sets = pdsf.load(name, device=device, dtype=dtype), pdsf.prompts
-    return Subject(bridge, plain.to(device).eval(), hooked, sets.narrative(), sets.factual())
+    return Subject(name, bridge, plain.to(device).eval(), sets.narrative(), sets.factual())
 
 
 def random(shape, device, dtype, length=48):
@@ -70,4 +107,4 @@ def random(shape, device, dtype, length=48):
     prompts = pdsf.PromptSet(
         [" ".join(f"t{i}" for i in row) for row in ids], [i // 8 for i in range(224)]
     )
-    return Subject(bridge, build("sdpa"), None, prompts[:96], prompts)
+    return Subject(shape, bridge, build("sdpa"), prompts[:96], prompts)

@@ -1,15 +1,20 @@
-"""Time and peak memory of one call."""
+"""Time, peak memory and profile of one call."""
 
 import ctypes
 import gc
 import sys
 import threading
 import time
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import torch
+from torch.profiler import _ExperimentalConfig, profile
+
+# The operators that multiply or factorise matrices. Attention is listed apart from them.
+PRODUCTS = {"mm", "bmm", "addmm", "_linear_pointwise", "_linalg_eigh"}
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Timing:
     warm: float
     peak: float
     result: Any
+    call: Any
 
 
 def _seconds(call):
@@ -57,4 +63,21 @@ def measure(call, *, repeats=1, scale=1):
     """Short calls are repeated up to four more times. `scale` extrapolates from a sample."""
     first, result, peak = _with_peak(call)
     later = [_seconds(call)[0] for _ in range(repeats + 4 * (first < 2 and repeats > 0))]
-    return Timing(first * scale, min(later, default=first) * scale, peak / 2**20, result)
+    return Timing(first * scale, min(later, default=first) * scale, peak / 2**20, result, call)
+
+
+def shares(timing):
+    """The costliest operators' shares of a later call, in its busiest thread or on the GPU.
+
+    The profiler slows Python but not the operators, so the whole is the time taken without it.
+    """
+    with profile(experimental_config=_ExperimentalConfig(profile_all_threads=True)) as profiled:
+        _seconds(timing.call)
+    threads, on_gpu = defaultdict(Counter), torch.cuda.is_initialized()
+    for event in profiled.events():
+        library, _, name = event.name.partition("::")
+        if library in ("aten", "mkldnn"):
+            spent = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            threads[event.thread]["matrix products" if name in PRODUCTS else name] += spent / 1e6
+    busiest = max(threads.values(), key=Counter.total)
+    return {name: seconds / timing.warm for name, seconds in busiest.most_common(4)}
