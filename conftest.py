@@ -43,18 +43,20 @@ def either(request, prompts):
     return pdsf.fit(tiny.hooked(), prompts)
 
 
-@pytest.fixture
-def no_near_ties(monkeypatch):
+@pytest.fixture(autouse=True)
+def _no_near_ties(request, monkeypatch):
     """Fails a test in which rounding could choose a token, as it would fail on some machine."""
     gaps, logits = [1.0], Model.logits
 
     def watched(model, resid):
         found = logits(model, resid)
-        if model.dtype == torch.float32:
-            gaps.append(float(-found.topk(2).values.diff().max()))
+        if model.coarsest_dtype == torch.float32 and len(found):
+            gaps.append(float(-found.detach().topk(2).values.diff().nan_to_num(-1).max()))
         return found
 
-    monkeypatch.setattr(Model, "logits", watched)
+    excused = any(map(request.node.get_closest_marker, ("real", "ties")))
+    if not (excused or isinstance(request.node, pytest.DoctestItem)):
+        monkeypatch.setattr(Model, "logits", watched)
     yield
     assert min(gaps) > 2e-5, "Two tokens nearly tie here. Give this test other prompts."
 

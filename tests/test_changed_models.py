@@ -148,6 +148,7 @@ def test_a_live_lens_runs_hooks_and_modules_and_records_them(build, name, prompt
     assert "fitted_under" not in before.provenance
 
 
+@pytest.mark.ties
 def test_provenance_names_hooks_and_modules(prompts):
     model = tiny.bridge()
     splice(model, Squash())

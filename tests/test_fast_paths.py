@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdsf_lens as pdsf
 from pdsf_lens.models import capture
@@ -13,7 +14,6 @@ from pdsf_lens.models.fast import kernels
 from pdsf_lens.models.fast.shared_prompts import SharedPrompts
 from pdsf_lens.models.handle import running, wrap
 
-pytestmark = pytest.mark.usefixtures("no_near_ties")
 STEPS = {"max_new_tokens": 10}
 EDITS = {"D": pdsf.Dose(pdsf.Rotate("D"), 0.1), "lag": pdsf.Freeze("S", lag=1)}
 
@@ -138,17 +138,89 @@ def test_rows_share_the_blocks_below_an_edit_until_their_tokens_part(either, pro
 
 
 @pytest.mark.skipif(tiny.DEVICE != "cpu", reason="an accelerator records its steps instead")
-@pytest.mark.parametrize("family", ["llama", "qwen2", "glm4", "nemotron"])
-def test_attending_to_a_prompt_once_changes_no_token(family, prompts, monkeypatch):
-    model = tiny.bridge(family, **tiny.GROUPED, head_dim=24)
-    lens, attend, rows = pdsf.fit(model, prompts), SharedPrompts.attend, set()
-    monkeypatch.setattr(SharedPrompts, "attend", lambda *a: rows.add(len(a[2])) or attend(*a))
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "glm4", "nemotron", "gpt2", "gpt_neox", "phi3"]
+)
+def test_attending_to_a_prompt_once_changes_no_result(family, prompts, monkeypatch):
+    sizes = {} if family.startswith("gpt") else tiny.GROUPED | {"head_dim": 24}
+    lens, attend, shapes = (
+        pdsf.fit(tiny.bridge(family, **sizes), prompts),
+        SharedPrompts.attend,
+        set(),
+    )
+
+    def noted(cache, layer, query, *more):
+        shapes.add((len(query), query.shape[2] > 1))
+        return attend(cache, layer, query, *more)
+
+    def run():
+        late = EDITS | {"late": pdsf.AtPositions(pdsf.Rotate("S"), -3)}
+        replayed = lens.divergence(prompts[:24], late, layers=1, **STEPS)
+        tokens = [lens.generate(prompts[:24], e, layer=1, **STEPS).tokens for e in (EDITS, late)]
+        return tokens, replayed.frame, replayed.kl
+
+    monkeypatch.setattr(SharedPrompts, "attend", noted)
     stops = [ids[3] for ids in lens.generate(prompts[:24:2], {}, **STEPS).tokens["baseline"]]
     monkeypatch.setattr(lens.model.original_model.generation_config, "eos_token_id", stops)
-    found = lens.generate(prompts[:24], EDITS, layer=1, **STEPS).tokens
+    found = run()
     with pdsf.fast_paths(False):
-        assert found == lens.generate(prompts[:24], EDITS, layer=1, **STEPS).tokens
-    assert {24, 72} < rows
+        assert_same(found, run())
+    assert {(24, False), (72, False), (96, True)} < shapes
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi3"])
+def test_a_joint_matrix_is_used_only_while_the_bridges_copies_of_it_are_intact(family, prompts):
+    model = tiny.bridge(family, **tiny.GROUPED if family == "phi3" else {})
+    state, value = torch.get_rng_state(), model.blocks[2].attn.v.weight
+    with running(wrap(model)) as intact:
+        assert intact.shortcuts.sdpa and torch.equal(state, torch.get_rng_state())
+    before = pdsf.fit(model, prompts[:12]).residuals.states
+    value.data = value.data * 1.002  # too little for the self-check to see
+    after = pdsf.fit(model, prompts[:12]).residuals.states
+    with pdsf.fast_paths(False):
+        expected = pdsf.fit(model, prompts[:12]).residuals.states
+    assert (after - expected).norm() < 0.02 * (before - expected).norm()
+
+
+LLAMA = {"positional_embedding_type": "rotary", "rotary_dim": 24, "n_key_value_heads": 2}
+LLAMA |= {"gated_mlp": True, "act_fn": "silu", "normalization_type": "RMS"}
+HOOKED = {
+    "llama": LLAMA,
+    "folded": LLAMA | {"normalization_type": "RMSPre", "use_qk_norm": True},
+    "ungrouped": LLAMA | {"ungroup_grouped_query_attention": True},
+    "by head": LLAMA | {"use_attn_result": True, "use_split_qkv_input": True},
+    "gemma": LLAMA | {"attn_scores_soft_cap": 2.0, "use_normalization_before_and_after": True},
+    "gptj": {"positional_embedding_type": "rotary", "rotary_dim": 8, "rotary_adjacent_pairs": True}
+    | {"parallel_attn_mlp": True, "normalization_type": "LNPre"},
+}
+
+
+@pytest.mark.skipif(not tiny.HAS_HOOKED, reason="TransformerLens 4 has no HookedTransformer")
+@pytest.mark.parametrize("name", HOOKED)
+def test_a_hooked_models_replica_gives_its_results(name, prompts):
+    lens = pdsf.fit(tiny.hooked(chat=True, biases=True, **HOOKED[name]), prompts)
+    with running(wrap(lens.model)) as model:
+        assert model.shortcuts.unwrap
+    fast = results(lens, prompts)
+    with pdsf.fast_paths(False):
+        assert_same(fast, results(lens, prompts))
+
+
+@pytest.mark.skipif(not tiny.HAS_HOOKED, reason="TransformerLens 4 has no HookedTransformer")
+def test_a_hooked_models_step_copies_no_weight(prompts):
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.clone.default:
+                sizes.append(args[0].numel())
+            return operator(*args, **(kwargs or {}))
+
+    sizes, lens = [], pdsf.fit(tiny.hooked(**LLAMA), prompts)
+    for fast in (True, False):
+        with pdsf.fast_paths(fast), running(wrap(lens.model)) as model, Sizes():
+            one = torch.ones(1, 1, dtype=torch.long, device=model.device)
+            sizes.clear()
+            model.logits(model.run(one, one.bool(), model.new_cache(1), {})[:, 0])
+        assert (max(sizes, default=0) < tiny.WIDTH**2 / 2) == fast
 
 
 def test_capture_holds_no_keys_and_values(either, prompts):

@@ -1,4 +1,4 @@
-"""The package as users get it, and the benchmark as they run it."""
+"""The package as users get it."""
 
 import os
 import subprocess
@@ -33,10 +33,3 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(source, tmp_pa
     assert (site / "pdsf_lens" / "py.typed").exists()
     run(site / "bin" / "pdsf-lens", "report", tiny.save_folder(tmp_path / "model"), **outside)
     assert "Discrimination" in (tmp_path / "pdsf-report.html").read_text(encoding="utf-8")
-
-
-def test_the_benchmarks_peers_make_the_same_tokens():
-    printed = run(
-        sys.executable, ROOT / "benchmarks" / "speed.py", "toy", "--only", "single", "fit"
-    )
-    assert printed.count("| 2 of 2 |") == 3

@@ -184,6 +184,7 @@ def test_a_push_leaves_out_what_layer_norm_cannot_see(prompts):
 
 
 @pytest.mark.parametrize("family", ["gpt2", pytest.param("hooked", marks=needs_hooked)])
+@pytest.mark.ties
 def test_an_anchor_is_not_decided_by_the_rounding_of_large_logits(family, prompts):
     model = tiny.hooked() if family == "hooked" else tiny.bridge(family)
     expected = pdsf.fit(model, prompts).residuals.anchors

@@ -14,7 +14,6 @@ import pdsf_lens as pdsf
 from pdsf_lens.models.engine import decode
 from pdsf_lens.models.fast import cuda_graphs as graphs
 
-pytestmark = pytest.mark.usefixtures("no_near_ties")
 STEPS = {"max_new_tokens": 10}
 EDITS = {"D": pdsf.Dose(pdsf.Rotate("D"), 0.1), "lag": pdsf.Freeze("S", lag=1)}
 WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "lift_fresh"}
@@ -71,10 +70,12 @@ RECORDED = {
         family: (family, {})
         for family in ("llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite")
     },
+    "phi3": ("phi3", tiny.GROUPED),
     "gemma2": ("gemma2", WIDE),
     "mistral": ("mistral", WIDE),
     "hooked": (None, {}),
     "hooked rotary": (None, ROTARY),
+    "hooked llama": (None, ROTARY | {"gated_mlp": True, "normalization_type": "RMS"}),
     "hooked shortformer": (None, {"positional_embedding_type": "shortformer"}),
 }
 NOT_RECORDED = {

@@ -8,7 +8,6 @@ import torch
 import pdsf_lens as pdsf
 from pdsf_lens.interventions.track import fit_decay
 
-pytestmark = pytest.mark.usefixtures("no_near_ties")
 STEPS = {"max_new_tokens": 12}
 
 

@@ -193,6 +193,7 @@ def test_a_twin_that_does_not_fit_is_named_and_the_other_controls_judge(model, m
     assert "No twin: Its 0.0 GB do not fit" in row["reason"]
 
 
+@pytest.mark.ties
 def test_baselines_that_mostly_loop_are_named_and_give_no_verdict(prompts):
     model = tiny.bridge()
     for block in model.blocks:  # so that each token predicts itself

@@ -1,6 +1,7 @@
 """Tiny random models with a tokenizer trained on the bundled prompts. They need no network."""
 
 import copy
+import re
 from functools import cache
 from importlib.metadata import version
 
@@ -77,7 +78,7 @@ def _vary_norms(model, biases=False):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             norm = weight.ndim == 1 and ("norm" in name or "ln" in name)
-            if norm or (biases and ("bias" in name or "sinks" in name)):
+            if norm or (biases and re.search(r"bias|sinks|\._?b_[A-Za-z]+$", name)):
                 weight += 0.3 * torch.randn_like(weight)
     return model.eval()
 
@@ -107,14 +108,14 @@ def bridge(family="llama", *, chat=False, dtype=torch.float32, **settings):
     )
 
 
-def hooked(*, chat=False, seed=0, **settings):
+def hooked(*, chat=False, seed=0, biases=False, **settings):
     """A `HookedTransformer`, like gpt2 unless `settings` say otherwise."""
     from transformer_lens import HookedTransformer, HookedTransformerConfig
 
     sizes = {"n_layers": LAYERS, "d_model": WIDTH, "d_head": 24, "n_ctx": CONTEXT, "d_vocab": VOCAB}
     usual = {"act_fn": "gelu", "initializer_range": 0.15, "model_name": "tiny-hooked"}
     config = HookedTransformerConfig(**sizes | usual | settings, seed=seed, device=DEVICE)
-    return _vary_norms(HookedTransformer(config, tokenizer=tokenizer(chat)))
+    return _vary_norms(HookedTransformer(config, tokenizer=tokenizer(chat)), biases)
 
 
 def save_folder(folder, family="llama", *, chat=False, **settings):

@@ -39,7 +39,8 @@ class Shortcuts:
 
     Args:
         share_passes: passes may be split, shared between rows and started above the first block.
-        unwrap, sdpa: a bridge's wrappers are left out, and attention runs through SDPA.
+        unwrap: a leaner replica runs in the model's place.
+        sdpa: a bridge's attention runs through SDPA.
         kernels: linear layers take the CPU's fastest kernel.
         share_keys: gives a cache that holds each prompt once for all its rows, where that pays.
         stepper: gives what decodes in the place of a stream, or None where nothing pays.
@@ -211,6 +212,11 @@ class Model(ABC):
         ]
         hooks = (hook for m in (self.module, *around) for hook in alterations.hooks_on(m))
         return [*alterations.global_hooks(), *hooks]
+
+    @cached_property
+    def bound(self) -> bool:
+        """Whether a library has put its own `forward` on a module, which a replica would lose."""
+        return any("forward" in vars(module) for module in self.modules.values())
 
     @cached_property
     def spliced(self) -> dict[str, str]:

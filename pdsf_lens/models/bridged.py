@@ -141,10 +141,9 @@ class Bridged(Model):
 
     @cached_property
     def unwrappable(self) -> bool:
-        """Processed weights live in the wrappers, and a library may bind code to the originals."""
-        bound = any("forward" in vars(module) for module in self.modules.values())
+        """Processed weights live in the wrappers."""
         known = all(type(block).__name__ in BLOCKS for block in self.module.blocks)
-        return known and not bound and not self.processed
+        return known and not self.bound and not self.processed
 
     @cached_property
     def _needless(self) -> set[nn.Module]:

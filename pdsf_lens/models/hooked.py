@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens.utilities import get_attention_mask
 from transformers import GenerationConfig
 
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.engine.cache import Cache, KeyValues
-from pdsf_lens.models.fast.kernels import linear, matmuls
+from pdsf_lens.models.fast.hooked_blocks import lean
+from pdsf_lens.models.fast.kernels import matmuls
 from pdsf_lens.models.taps import KnownResid, Resid, Taps, last_output
 
 # Centring leaves a mean of rounding error, far below that of any trained matrix.
@@ -81,11 +82,27 @@ class Hooked(Model):
             "Remove it from the prompt, or use lens.generate."
         )
 
+    @cached_property
+    def unwrappable(self) -> bool:
+        """With these settings, or with a method of the user's, attention takes other routes."""
+        cfg, attentions = self.cfg, (vars(block.attn) for block in self.module.blocks)
+        patched = any(callable(value) for own in attentions for value in own.values())
+        unusual = cfg.n_devices > 1 or cfg.load_in_4bit or cfg.use_dynamic_ntk_rope
+        return not (unusual or patched or self.bound)
+
+    @cached_property
+    def _lean(self) -> Any:
+        return lean(self.module)
+
+    @cached_property
+    def _lean_head(self) -> nn.Module:
+        return lean(nn.Sequential(self.final_norm, self.unembedding))
+
     def _unembed(self, resid: Resid) -> Float[Tensor, "row 1 d_vocab"]:
         if not self.shortcuts.share_passes:
             return super()._unembed(resid)
-        weight, bias = self.module.W_U.T, self.module.b_U  # the module would copy W_U at each call
-        return linear(self.final_norm(resid), weight, bias)
+        with matmuls(self.shortcuts.kernels):
+            return self._lean_head(resid)
 
     def through_blocks(
         self,
@@ -97,7 +114,8 @@ class Hooked(Model):
         last: int,
     ) -> Resid:
         assert isinstance(cache, KeyValues)
-        model, ones, start = self.module, mask.long(), tokens
+        model = self._lean if self.shortcuts.unwrap else self.module
+        ones, start = mask.long(), tokens
         options: dict[str, Any] = {"attention_mask": ones[:, cache.length :]}
         if entry is not None:
             layer, start = entry[0], taps[entry[0]](entry[1]) if entry[0] in taps else entry[1]
@@ -107,7 +125,10 @@ class Hooked(Model):
         forward = partial(
             model, start, past_kv_cache=_HookedCache(cache, ones, self.cfg), **options
         )
-        with matmuls(self.shortcuts.kernels), self._refusing_overflow(mask[:, cache.length :]):
+        with (
+            matmuls(self.shortcuts.kernels),
+            self._refusing_overflow(model, mask[:, cache.length :]),
+        ):
             there = entry is not None and entry[0] == last
             return start if there else last_output(forward, model.blocks, taps, last)
 
@@ -118,7 +139,7 @@ class Hooked(Model):
         return width <= (self.cfg.window_size or self.context) and not (alibi or unusual)
 
     @contextmanager
-    def _refusing_overflow(self, real: Bool[Tensor, "row new"]) -> Iterator[None]:
+    def _refusing_overflow(self, model: Any, real: Bool[Tensor, "row new"]) -> Iterator[None]:
         """Where attention scores overflow float16, the model silently attends to nothing."""
         lost: list[Tensor] = []
 
@@ -128,7 +149,7 @@ class Hooked(Model):
                 lost.append((empty & real).any())
 
         with ExitStack() as stack:
-            for block in self.module.blocks if self.watches_overflow else ():
+            for block in model.blocks if self.watches_overflow else ():
                 if (point := getattr(block.attn, "hook_pattern", None)) is not None:
                     stack.enter_context(point.register_forward_hook(pdsf_tap))
             yield

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,14 @@ def replica(module: nn.Module, children: Mapping[str, nn.Module | None]) -> Any:
     if children:
         vars(twin).pop("forward", None)  # one put on the module would run the original's children
     return twin
+
+
+def rebound(function: Any, **names: Any) -> FunctionType:
+    """A copy of a function that finds these where it looks up global names."""
+    scope = function.__globals__ | names
+    own = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    own.__kwdefaults__ = function.__kwdefaults__
+    return own
 
 
 def takes_a_hooks_place(name: str, module: nn.Module) -> bool:

@@ -18,6 +18,7 @@ from transformers.masking_utils import sdpa_mask
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from pdsf_lens.models.engine.cache import Heads
+from pdsf_lens.models.modules import rebound
 
 ATTENTION = "pdsf_lens_sdpa"
 ROTATE = "apply_rotary_pos_emb"
@@ -70,9 +71,7 @@ def with_quick_rotation(replica: nn.Module) -> nn.Module:
     """The replica, whose `forward` finds `_Rotation` where it looks up the rotary embedding."""
     forward: Any = type(replica).forward
     if isinstance(forward, FunctionType) and ROTATE in forward.__code__.co_names:
-        names = forward.__globals__ | {ROTATE: _rotation(forward.__globals__[ROTATE])}
-        own = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-        own.__kwdefaults__ = forward.__kwdefaults__
+        own = rebound(forward, **{ROTATE: _rotation(forward.__globals__[ROTATE])})
         vars(replica)["forward"] = MethodType(own, replica)
     return replica
 

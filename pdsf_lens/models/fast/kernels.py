@@ -32,6 +32,11 @@ Weight = Float[Tensor, "d_out d_in"]
 Kernel = Callable[[Float[Tensor, "*batch d_in"]], Float[Tensor, "*batch d_out"]]
 
 
+def few_rows(device: torch.device) -> int:
+    """Up to how many rows a batched product with slices of a weight beats one with all of it."""
+    return VERY_FEW_ROWS if ONEDNN and device.type == "cpu" else FEW_ROWS
+
+
 def kernel_for(weight: Weight, bias: Float[Tensor, "d_out"] | None) -> Kernel:
     """What `torch.nn.functional.linear` does with these weights, for passes with no gradient."""
     plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2 and weight.is_cpu
@@ -39,7 +44,7 @@ def kernel_for(weight: Weight, bias: Float[Tensor, "d_out"] | None) -> Kernel:
     if not (dense and weight.dtype == torch.float32 and (bias is None or bias.is_contiguous())):
         return lambda x: _default(x, weight, bias)
     d_in, sliced = weight.shape[1], _in_pieces(weight, bias)
-    most = d_in * SLICES * (VERY_FEW_ROWS if ONEDNN else FEW_ROWS)
+    most = d_in * SLICES * few_rows(weight.device)
 
     def kernel(x: Tensor) -> Tensor:
         if 0 < x.numel() <= most:
