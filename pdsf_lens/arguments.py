@@ -20,6 +20,10 @@ Layer = int | float
 Layers = Layer | Iterable[Layer] | Literal["all"]
 
 
+class Usual(float):
+    """A default depth, which can be told from the same depth given by the user."""
+
+
 def as_list(value: Any) -> list[Any]:
     """One value or several, as a list of plain Python values."""
     if isinstance(value, torch.Tensor | np.ndarray):

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pdsf_lens import storage
-from pdsf_lens.arguments import Layer, Layers
+from pdsf_lens.arguments import Layer, Layers, Usual
 from pdsf_lens.decomposition.fit_and_split import split
 from pdsf_lens.decomposition.pca import fix_signs, rank_of
 from pdsf_lens.edits.freeze import Freeze
@@ -496,7 +496,7 @@ class Lens:
         prompts: Prompts,
         edits: Edits = None,
         *,
-        layer: Layers = 0.7,
+        layer: Layers = Usual(0.7),
         layers: InTurn = None,
         max_new_tokens: int = 64,
         seed: int = 42,
@@ -558,7 +558,7 @@ class Lens:
         prompts: Prompts,
         edits: Edits = None,
         *,
-        layer: Layers = 0.15,
+        layer: Layers = Usual(0.15),
         layers: InTurn = None,
         metric: Metric | None = None,
         seed: int = 42,
@@ -581,7 +581,7 @@ class Lens:
         continuations: Any,
         edits: Edits = None,
         *,
-        layer: Layers = 0.7,
+        layer: Layers = Usual(0.7),
         layers: InTurn = None,
         seed: int = 42,
         anchor: StepAnchor = "fixed",

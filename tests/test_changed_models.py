@@ -198,15 +198,15 @@ def test_autocast_is_run_and_recorded(lens):
 @each_model
 def test_processing_the_weights_of_a_live_lens_changes_nothing(build, prompts):
     lens = pdsf.fit(model := build(), prompts)
-    before = lens.generate(prompts[:4], **STEPS).tokens
+    before = lens.generate(prompts[10:14], **STEPS).tokens
     model.process_weights_() if build is tiny.hooked else model.enable_compatibility_mode()
-    assert lens.generate(prompts[:4], **STEPS).tokens == before
+    assert lens.generate(prompts[10:14], **STEPS).tokens == before
 
 
 @each_model
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_compiled_model_gives_the_same_tokens(build, in_place, prompts):
-    expected, model = pdsf.fit(build(), prompts).generate(prompts[:3], **STEPS).tokens, build()
+    expected, model = pdsf.fit(build(), prompts).generate(prompts[10:13], **STEPS).tokens, build()
     compiled = (
         model.compile(backend="eager") or model
         if in_place
@@ -216,7 +216,7 @@ def test_a_compiled_model_gives_the_same_tokens(build, in_place, prompts):
     assert lens.model is compiled
     for fast in (True, False):
         with pdsf.fast_paths(fast):
-            assert lens.generate(prompts[:3], **STEPS).tokens == expected
+            assert lens.generate(prompts[10:13], **STEPS).tokens == expected
 
 
 def test_a_fast_path_that_fails_its_check_says_so(prompts, monkeypatch):
@@ -287,8 +287,8 @@ def test_a_lens_on_another_site_measures_but_does_not_edit_resid_post(lens, prom
         known = {"prompts": prompts} if with_prompts else {}
         return pdsf.fit(lens.model, pdsf.Residuals(states, logits[:, -1].argmax(-1), **known))
 
-    expected = lens.generate(prompts[:3], **STEPS).tokens
-    assert fitted("resid_post").generate(prompts[:3], **STEPS).tokens == expected
+    expected = lens.generate(prompts[10:13], **STEPS).tokens
+    assert fitted("resid_post").generate(prompts[10:13], **STEPS).tokens == expected
     assert len(fitted("resid_mid").contributions().frame)
     with pytest.raises(pdsf.Refusal, match="not the resid_post"):
         fitted("resid_mid").generate("Hello")

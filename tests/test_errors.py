@@ -12,6 +12,9 @@ from pdsf_lens.arguments import block_of
 LONG = "word " * 400
 D = pdsf.Rotate("D")
 BAD_CALLS = {
+    "layer= to edit its layers at once, or layers=": lambda lens: lens.generate(
+        "Hi", layer=0.7, layers=[0, 1]
+    ),
     "Unknown bin 'X'. Choose from P, D": lambda lens: lens.effects("Hi", pdsf.Rotate("X")),
     "its donor has 2, .* donors of the same length": lambda lens: lens.effects(
         "a b c", pdsf.WholePrompt(pdsf.Patch("D", "a"))

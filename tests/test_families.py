@@ -57,6 +57,7 @@ FAMILIES = {
     "OPT": ("opt", OPT),
     "OPT-350m": ("opt", OPT | {"do_layer_norm_before": False}),
     "BLOOM": ("bloom", {}),
+    "MPT": ("mpt", {}),
     "Granite": ("granite", {}),
     "LFM2": ("lfm2", {}),
 }
@@ -64,6 +65,7 @@ REFUSED = {"OPT-350m": "no final norm"}
 if tiny.HAS_HOOKED:
     REFUSED |= dict.fromkeys(["Cohere", "Cohere 2"], "rotary embedding.*transformer-lens>=4")
     REFUSED |= {"Falcon-40B": "splits the attention weights", "Falcon-RW": "ALiBi.*lens>=4"}
+    REFUSED |= {"MPT": "no cached keys and values for MPT"}
 # One prompt ends before LongRoPE's switch and two past it. All share an opening.
 OPENING, STEPS = "The keeper of the lighthouse opened the door and ", 6
 TEXTS = [OPENING + "saw", OPENING + "saw the sea, " * 8, OPENING + "waited for a ship. " * 7]

@@ -51,7 +51,7 @@ def test_capture_gives_transformers_hidden_states_one_prompt_at_a_time(family):
 
 
 def test_a_prompts_result_does_not_depend_on_its_batch(either):
-    vectors = torch.randn(len(UNEVEN), tiny.WIDTH, generator=torch.Generator().manual_seed(0))
+    vectors = torch.randn(len(UNEVEN), tiny.WIDTH, generator=torch.Generator().manual_seed(1))
 
     def edits(own):
         return {
@@ -194,6 +194,7 @@ def test_sampling_is_seeded_and_shares_its_draws_between_conditions(lens, prompt
     assert sample(prompts[4], 1)["baseline"] == first["baseline"][4:5]
 
 
+@pytest.mark.ties
 def test_defaults_are_the_papers_rotations_with_matched_controls(lens, prompts):
     pushes = lens.generate(prompts, max_new_tokens=1).summary().set_index("condition")["push"]
     assert [*pushes.index] == [

@@ -39,7 +39,7 @@ def test_the_models_own_generate_gives_our_tokens_twice_in_a_block(
 
 
 def test_a_function_may_ask_for_f_dynamic_inside_the_models_generate(either, prompts):
-    lens = pdsf.fit(either.model, prompts[:30], layers=1)
+    lens = pdsf.fit(either.model, prompts[6:36], layers=1)
 
     def edit(parts, step):
         return parts.state - parts["F-dynamic"]

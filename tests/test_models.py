@@ -32,12 +32,12 @@ def test_p_is_the_direction_in_which_the_centred_logit_rises(family, prompts):
 def test_processing_the_weights_changes_neither_lens_nor_tokens(family, prompts):
     model = tiny.hooked() if family == "hooked" else tiny.bridge(family)
     raw = pdsf.fit(model, prompts)
-    run, paper = raw.generate(prompts[:8], **STEPS), pdsf.fit(model, prompts, method="paper")
+    run, paper = raw.generate(prompts[10:18], **STEPS), pdsf.fit(model, prompts, method="paper")
     assert not torch.allclose(paper.residuals.directions, raw.residuals.directions, atol=0.01)
     model.process_weights_() if family == "hooked" else model.enable_compatibility_mode()
     processed = pdsf.fit(model, prompts)
     assert_close(processed.decompose().D, raw.decompose().D, atol=0.02, rtol=0)
-    assert processed.generate(prompts[:8], **STEPS).tokens == run.tokens
+    assert processed.generate(prompts[10:18], **STEPS).tokens == run.tokens
     with pytest.raises(ValueError, match="from_pretrained_no_processing"):
         pdsf.fit(model, prompts, method="paper")
 

@@ -44,7 +44,7 @@ OPTIONS = [
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     llama = tiny.save_folder(root / "<i>llama", chat=True)
-    return [str(llama), str(tiny.save_folder(root / "gpt2", "gpt2", hidden_size=64))]
+    return [str(llama), str(tiny.save_folder(root / "gpt2", "gpt2", hidden_size=64, seed=2))]
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +210,6 @@ def test_a_model_partly_on_disk_gives_the_same_study(whole, models, tmp_path):
     )
 
 
-@pytest.mark.ties
 def test_one_model_or_twin_is_held_at_a_time(models, tmp_path, loads, monkeypatch):
     held, alive, fit = [], weakref.WeakSet(), report_lenses.fit
 

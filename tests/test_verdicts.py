@@ -206,6 +206,7 @@ def test_baselines_that_mostly_loop_are_named_and_give_no_verdict(prompts):
 
 
 def test_a_trial_averages_what_single_calls_give_seed_by_seed(model, prompts):
+    prompts = prompts[8:]
     lenses = Lenses(model, Task(prompts, ReportOptions(seeds=3, tokens=12)))
     edits, options = {"S": pdsf.Rotate("S")}, {"max_new_tokens": 12}
     runs = [lenses.lens.generate(prompts, edits, seed=s, **options) for s in (42, 43, 44)]

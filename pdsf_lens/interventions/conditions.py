@@ -6,7 +6,7 @@ from itertools import product
 from numbers import Integral
 from typing import Any
 
-from pdsf_lens.arguments import SEED, as_list, check_seed
+from pdsf_lens.arguments import SEED, Usual, as_list, check_seed
 from pdsf_lens.decomposition.subspaces import Subspaces
 from pdsf_lens.edits.combine import Dose, Matched
 from pdsf_lens.edits.in_prompt import InPrompt
@@ -48,6 +48,8 @@ def stacks_of(fit: Fit, layer: Any, layers: Any) -> list[Stack]:
     """Each of `layers` in turn if they are given, and otherwise all of `layer` at once."""
     if layers is None:
         return [tuple(fit.blocks(layer))]
+    if not isinstance(layer, Usual | None):
+        raise Refusal("Give layer= to edit its layers at once, or layers= to edit them in turn.")
     named = fit.layers if isinstance(layers, str) and layers == "all" else as_list(layers) or [[]]
     return list(dict.fromkeys(tuple(fit.blocks(stack)) for stack in named))
 

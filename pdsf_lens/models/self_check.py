@@ -27,6 +27,8 @@ def refuse_known_faults(config: Any, *, processed: bool = False) -> None:
         fault = "splits the attention weights of Falcon-40B's layout wrongly"
     elif family == "falcon" and config.alibi:
         fault = "keeps no keys and values for a Falcon with ALiBi, such as Falcon-RW"
+    elif family == "mpt":
+        fault = "reads no cached keys and values for MPT"
     elif family == "gpt_oss" and processed:
         fault = "changes what GPT-OSS computes when it processes the weights in compatibility mode"
     if fault:
