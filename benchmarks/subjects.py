@@ -33,12 +33,18 @@ class Subject:
 
     @cached_property
     def hooked(self):
-        """TransformerLens 4 has none, and 3 loads by name only the models that it lists."""
+        """TransformerLens 4 has none, and 3 loads only the names it lists. A Llama we can build."""
         if not version("transformer-lens").startswith("3."):
             return None
-        if self.plain.config.model_type == "llama":
-            return _hooked_llama(self.plain, self.bridge.tokenizer)
-        return pdsf.load(self.name, device=self.plain.device, dtype=self.plain.dtype, hooked=True)
+        from transformer_lens.loading_from_pretrained import make_model_alias_map
+
+        plain = self.plain
+        if self.name.lower() in make_model_alias_map():
+            return pdsf.load(self.name, device=plain.device, dtype=plain.dtype, hooked=True)
+        llama = plain.config.model_type == "llama"
+        if llama and plain.config.rope_parameters["rope_type"] == "default":
+            return _hooked_llama(plain, self.bridge.tokenizer)
+        return None
 
 
 def _hooked_llama(plain, tokenizer):

@@ -14,7 +14,7 @@ import torch
 from torch.profiler import _ExperimentalConfig, profile
 
 # The operators that multiply or factorise matrices. Attention is listed apart from them.
-PRODUCTS = {"mm", "bmm", "addmm", "_linear_pointwise", "_linalg_eigh"}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_linear_pointwise", "_linalg_eigh"}
 
 
 @dataclass

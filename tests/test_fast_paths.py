@@ -4,6 +4,8 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from torch import nn
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdsf_lens as pdsf
@@ -221,6 +223,66 @@ def test_a_hooked_models_step_copies_no_weight(prompts):
             sizes.clear()
             model.logits(model.run(one, one.bool(), model.new_cache(1), {})[:, 0])
         assert (max(sizes, default=0) < tiny.WIDTH**2 / 2) == fast
+
+
+def reregistered(norm):
+    prune.l1_unstructured(norm, "w", 0.1)
+    prune.remove(norm, "w")
+
+
+def squared(method):
+    return lambda *args, **options: method(*args, **options) ** 2
+
+
+def patched(owner, name):
+    return lambda model, patch: patch.setitem(
+        vars(owner(model)), name, squared(getattr(owner(model), name))
+    )
+
+
+def attn(model):
+    return model.blocks[1].attn
+
+
+def class_patched(model, patch):
+    kind, name = type(attn(model)), "calculate_attention_scores"
+    patch.setattr(kind, name, squared(getattr(kind, name)))
+
+
+SURGERY = {
+    "hooked: a pruned gain": lambda m, _: reregistered(m.blocks[2].ln1),
+    "hooked: one gain": lambda m, _: setattr(m.blocks[2].ln1, "w", nn.Parameter(m.W_E[0, :1] + 2)),
+    "hooked: cast": lambda m, _: m.double(),
+    "hooked: a method": patched(attn, "calculate_z_scores"),
+    "hooked: a class's method": class_patched,
+    "gpt2: a method": patched(attn, "_softmax_dropout_pattern"),
+    "gpt2: a layer": lambda m, _: setattr(attn(m), "v", nn.Sequential(attn(m).v, nn.Tanh())),
+    "gpt_neox: a copy": lambda m, _: attn(m).v.weight.data.mul_(1.01),
+    "phi3: an activation": lambda m, _: vars(m.blocks[1].mlp).update(_activation_fn=torch.relu),
+}
+
+
+@pytest.mark.parametrize("name", SURGERY)
+def test_a_replica_follows_what_is_done_to_the_model_after_its_first_use(
+    name, prompts, monkeypatch
+):
+    if (family := name.partition(":")[0]) == "hooked" and not tiny.HAS_HOOKED:
+        pytest.skip("TransformerLens 4 has no HookedTransformer")
+    sizes = tiny.GROUPED if family == "phi3" else {}
+    model = tiny.hooked(biases=True) if family == "hooked" else tiny.bridge(family, **sizes)
+    pdsf.fit(model, prompts[:12])
+    SURGERY[name](model, monkeypatch)
+    lens = pdsf.fit(model, prompts[:12])
+    cache = model.run_with_cache(**lens.inputs(prompts[:12]))[1]
+    expected = cache["resid_post", tiny.LAYERS - 1][:, -1].float()
+    torch.testing.assert_close(lens.residuals.states[-1], expected, atol=1e-3, rtol=1e-4)
+
+
+def test_an_unchanged_model_is_checked_and_compared_once(either, prompts, monkeypatch):
+    results(either, prompts)
+    monkeypatch.setattr("pdsf_lens.models.fast.choice.OwnPass", None)
+    monkeypatch.setattr("pdsf_lens.models.fast.unwrapping._transparent", None)
+    assert either.trace("Hi").provenance["path"] == "fast"
 
 
 def test_capture_holds_no_keys_and_values(either, prompts):

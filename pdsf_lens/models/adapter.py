@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ EIGHT_BIT = (
     "8-bit layers choose their outliers over the whole batch, so a prompt's states would depend on "
     'the other prompts. Load it with quantization_config="4bit", or in bfloat16'
 )
-SETTINGS = (bool, int, float, str)
+SETTINGS = {bool, int, float, str}
+CODE = {FunctionType, BuiltinFunctionType, MethodType, partial}
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
@@ -214,9 +216,10 @@ class Model(ABC):
         return [*alterations.global_hooks(), *hooks]
 
     @cached_property
-    def bound(self) -> bool:
-        """Whether a library has put its own `forward` on a module, which a replica would lose."""
-        return any("forward" in vars(module) for module in self.modules.values())
+    def patched(self) -> bool:
+        """Whether a method was replaced in a block or in the head. A replica might pass it by."""
+        copied = nn.ModuleList([self.module.blocks, self.final_norm, self.unembedding])
+        return any(map(alterations.patched, copied.modules()))
 
     @cached_property
     def spliced(self) -> dict[str, str]:
@@ -231,14 +234,15 @@ class Model(ABC):
 
     @cached_property
     def signature(self) -> int:
-        """What changes with the model's modules, settings or precision, but not its weights."""
+        """What changes with the model's modules, code, settings or precision, but not weights."""
         configs = {id(c): c for m in self.modules.values() if (c := vars(m).get("config"))}
-        holders = [self.cfg, *self.modules.values(), *configs.values()]
+        kinds = dict.fromkeys(kind for m in self.modules.values() for kind in type(m).__mro__)
+        holders = [self.cfg, *self.modules.values(), *configs.values(), *kinds]
         settings = [
             value
             for holder in holders
             for key, value in getattr(holder, "__dict__", {}).items()
-            if type(value) in SETTINGS and key[0] != "_"
+            if type(value) in CODE or (type(value) in SETTINGS and key[0] != "_")
         ]
         parts = *map(id, self.modules.values()), *map(id, self.outer_hooks)
         return hash((*parts, *settings, self.coarsest_dtype, self.device, self.processed))

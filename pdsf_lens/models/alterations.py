@@ -54,6 +54,12 @@ def hooks_on(module: nn.Module) -> list[Any]:
     return _users(hooks) if hooks else hooks
 
 
+def patched(module: nn.Module) -> bool:
+    """Whether a function on the module takes the place of one of its class's methods."""
+    kind = type(module)
+    return any(callable(v) and isfunction(getattr(kind, k, None)) for k, v in vars(module).items())
+
+
 def global_hooks() -> list[Any]:
     """The hooks that torch runs on every module."""
     held = torch.nn.modules.module

@@ -21,7 +21,7 @@ from pdsf_lens.models.adapter import EIGHT_BIT, Model
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import matmuls
-from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, transparent, unwrapped
+from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, needless_wrappers, unwrapped
 from pdsf_lens.models.modules import replica
 from pdsf_lens.models.self_check import refuse_known_faults
 from pdsf_lens.models.taps import Arrived, KnownResid, Resid, Taps, last_output
@@ -143,11 +143,11 @@ class Bridged(Model):
     def unwrappable(self) -> bool:
         """Processed weights live in the wrappers."""
         known = all(type(block).__name__ in BLOCKS for block in self.module.blocks)
-        return known and not self.bound and not self.processed
+        return known and not self.patched and not self.processed
 
     @cached_property
     def _needless(self) -> set[nn.Module]:
-        return set(filter(transparent, self.modules.values()))
+        return needless_wrappers(self)
 
     @cached_property
     def takes_sdpa(self) -> bool:

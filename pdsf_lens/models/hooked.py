@@ -84,11 +84,9 @@ class Hooked(Model):
 
     @cached_property
     def unwrappable(self) -> bool:
-        """With these settings, or with a method of the user's, attention takes other routes."""
-        cfg, attentions = self.cfg, (vars(block.attn) for block in self.module.blocks)
-        patched = any(callable(value) for own in attentions for value in own.values())
-        unusual = cfg.n_devices > 1 or cfg.load_in_4bit or cfg.use_dynamic_ntk_rope
-        return not (unusual or patched or self.bound)
+        """With these settings, attention takes other routes."""
+        unusual = self.cfg.n_devices > 1 or self.cfg.load_in_4bit or self.cfg.use_dynamic_ntk_rope
+        return not (unusual or self.patched)
 
     @cached_property
     def _lean(self) -> Any:

@@ -54,10 +54,10 @@ def choose(model: Model) -> None:
     # Hooks cannot tell which kernel made a matrix product.
     kernels = model.device.type == "cpu" and not model.autocast
     plain = Shortcuts(kernels=kernels and fast_paths.enabled)
-    fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
     if model.site != POST:  # only the plain path keeps the hook points inside a block
         check_writes(unhooked := model.unhooked(), probe_tokens(unhooked))
     elif fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
+        fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
         if _passes(model, fast):
             stepper = _stepper(model)
             shares = stepper is branching and fast.sdpa and model.dtype.itemsize >= 4

@@ -5,7 +5,8 @@ cached keys again, and repeats them for each head of a group. The replica shares
 the user's model is never touched.
 """
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,10 +25,10 @@ from pdsf_lens.models.modules import rebound, replica
 Heads = Float[Tensor, "row pos head d_head"]
 Pattern = Float[Tensor, "row head pos key"]
 NORMS: dict[type, Any] = {
-    components.LayerNorm: F.layer_norm,
-    components.LayerNormPre: F.layer_norm,
-    components.RMSNorm: F.rms_norm,
-    components.RMSNormPre: F.rms_norm,
+    components.LayerNorm: (F.layer_norm, ["w", "b"]),
+    components.LayerNormPre: (F.layer_norm, []),
+    components.RMSNorm: (F.rms_norm, ["w"]),
+    components.RMSNormPre: (F.rms_norm, []),
 }
 # The weights that a module only ever transposes into a copy, and gives to `F.linear`.
 TRANSPOSED: dict[type, tuple[str, ...]] = {
@@ -88,14 +89,18 @@ class _Attention(components.AbstractAttention):
 
 
 @cache
-def _attention(kind: Any) -> type:
-    project = rebound(kind.calculate_qkv_matrices, simple_attn_linear=_by_heads)
+def _attention(kind: Any, project: Any) -> type:
+    project = rebound(project, simple_attn_linear=_by_heads)
     return type(kind.__name__, (_Attention, kind), {"calculate_qkv_matrices": project})
 
 
-def _normed(module: Any, x: Tensor) -> Tensor:
-    weights = module._parameters.values()
-    return NORMS[type(module)](x.to(module.cfg.dtype), x.shape[-1:], *weights, eps=module.eps)
+def _fused(norm: Any) -> Callable[[Tensor], Tensor] | None:
+    """Torch's own norm, unless the module would broadcast its weights or promote their dtype."""
+    function, names = NORMS[type(norm)]
+    weights, dtype = [getattr(norm, name) for name in names], norm.cfg.dtype
+    if any(w.dtype != dtype or w.shape != (norm.length,) for w in weights):
+        return None
+    return lambda x: function(x.to(dtype), x.shape[-1:], *weights, eps=norm.eps)
 
 
 def lean(module: nn.Module) -> Any:
@@ -107,7 +112,7 @@ def lean(module: nn.Module) -> Any:
         if name != "W_O" or not twin.cfg.use_attn_result:  # which multiplies by it in another way
             vars(twin)[name] = getattr(module, name).detach().as_subclass(_Uncopied)
     if kind in (components.Attention, components.GroupedQueryAttention):
-        twin.__class__ = _attention(kind)
-    if kind in NORMS:
-        vars(twin)["forward"] = partial(_normed, module)
+        twin.__class__ = _attention(kind, kind.calculate_qkv_matrices)
+    if kind in NORMS and (fused := _fused(module)):
+        vars(twin)["forward"] = fused
     return twin

@@ -7,15 +7,18 @@ the weights, and the user's model is never touched.
 
 from collections.abc import Container
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 from transformers.pytorch_utils import Conv1D
 
+from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import Linear
 from pdsf_lens.models.modules import replica
+from pdsf_lens.models.weights import Fingerprint, changed
 
 BLOCKS = {"BlockBridge", "ParallelBlockBridge"}
 # Wrappers that compute with the wrapped module's own weights.
@@ -36,6 +39,7 @@ SPLITTING = {
     "JointQKVPositionEmbeddingsAttentionBridge": ("split_qkv_matrix", ("q", "k", "v")),
     "JointGateUpMLPBridge": ("split_gate_up_matrix", ("gate", "in")),
 }
+_NEEDLESS: WeakKeyDictionary[Any, tuple[int, Fingerprint, list[str]]] = WeakKeyDictionary()
 
 
 def _copies(wrapper: Any) -> set[nn.Parameter]:
@@ -52,21 +56,32 @@ def _same(a: Any, b: Any) -> bool:
     return a.device == b.device and not a.is_meta and (a.is_set_to(b) or torch.equal(a, b))
 
 
-def transparent(wrapper: Any) -> bool:
+def _transparent(wrapper: Any) -> bool:
     """Whether a wrapper computes what the module in it does. The user may have changed a copy."""
     kind = type(wrapper).__name__
     if kind not in SPLITTING or _adapted(wrapper):
         return kind in TRANSPARENT
     split, names = SPLITTING[kind]
-    held = [getattr(wrapper, name).original_component for name in names]
-    if not _copies(wrapper) <= {weight for layer in held for weight in layer.parameters()}:
+    held = [getattr(getattr(wrapper, name), "original_component", None) for name in names]
+    layers = [layer for layer in held if type(layer) is nn.Linear]
+    if layers != held or not _copies(wrapper) <= set(nn.ModuleList(layers).parameters()):
         return False
     with torch.device("meta"):  # or each new layer would first draw random weights
         fresh = getattr(wrapper, split)(wrapper.original_component)
     return all(
-        type(a) is nn.Linear and _same(a.weight, b.weight) and _same(a.bias, b.bias)
-        for a, b in zip(held, fresh, strict=True)
+        _same(a.weight, b.weight) and _same(a.bias, b.bias)
+        for a, b in zip(layers, fresh, strict=True)
     )
+
+
+def needless_wrappers(model: Model) -> set[nn.Module]:
+    """The wrappers to leave out. Comparing copies is slow, so it waits for the model to change."""
+    signature, weights, names = _NEEDLESS.get(model.module, (None, {}, []))
+    same = signature == model.signature and weights.keys() == model.weights.keys()
+    if not same or changed(weights, model.weights, ()):
+        names = [name for name, module in model.modules.items() if _transparent(module)]
+        _NEEDLESS[model.module] = model.signature, model.weights, names
+    return {model.modules[name] for name in names}
 
 
 def unwrapped(module: Any, needless: Container[nn.Module], configs: dict[int, Any]) -> nn.Module:
