@@ -47,6 +47,8 @@ class _CacheLayer(DynamicLayer):
 class _OwnCache(transformers.DynamicCache):
     """The model's own cache, for layers that keep more than keys and values."""
 
+    drop_share = KeyValues.drop_share
+
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         self.reorder_cache(rows)
 

@@ -17,6 +17,9 @@ Heads = Float[Tensor, "row head pos d_head"]
 class Cache(Protocol):
     """What decoding needs from any cache."""
 
+    drop_share: float
+    """Dropping rows copies the cache, which pays once this share of them has finished."""
+
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         """Drop all other rows."""
 
@@ -27,6 +30,8 @@ class KeyValues:
     There is `room` for rows to branch up to that number. A cache that `forgets` serves one pass,
     and holds no layer after it has run.
     """
+
+    drop_share = 0.25
 
     def __init__(
         self, capacity: int, length: int = 0, *, room: int = 0, forgets: bool = False

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -41,8 +41,11 @@ class Stream:
     cache: Cache
     mask: Bool[Tensor, "row pos"]
     unread: Int[Tensor, "row pos"] | None = None
-    # Dropping rows copies the cache, which pays once this share of them has finished.
-    drop_share: ClassVar[float] = 0.25
+
+    @property
+    def drop_share(self) -> float:
+        """The share of finished rows at which it pays to go on without them."""
+        return self.cache.drop_share
 
     def advance(
         self,

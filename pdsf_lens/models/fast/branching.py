@@ -11,14 +11,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from pdsf_lens.models.engine.streams import Batch, Stream
+from pdsf_lens.models.engine.streams import Batch
 from pdsf_lens.models.taps import Resid, Taps
 
 
 class Branching:
     """A `lower` stream up to the first tapped layer, and an `upper` one with every row."""
-
-    drop_share = Stream.drop_share
 
     def __init__(
         self, batch: Batch, prompts: Int[Tensor, "row"], steps: int, reread: int, layer: int
@@ -27,6 +25,7 @@ class Branching:
         below, above = range(layer + 1), range(layer + 1, batch.model.n_layers)
         self.lower = batch.fork(prompts[: len(batch)], steps, reread, below, len(prompts))
         self.upper = batch.fork(prompts, steps, reread, above, len(prompts))
+        self.drop_share = self.upper.drop_share
 
     def advance(self, tokens: Int[Tensor, "row 1"], taps: Taps) -> Resid:
         """Feed one token to every row."""

@@ -81,7 +81,7 @@ def _by_slices(weight: Weight, bias: Tensor | None) -> Kernel:
     slices, by_rows = weight.view(count, -1, d_in), weight.stride(1) == 1
     aligned = weight.data_ptr() % 16 == 0  # which gpt2's weights are not, as they lie in its file
     # Where each input's weights lie together, so do those of a slice of the inputs.
-    bands = weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
+    bands = slices if by_rows else weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
 
     def kernel(x: Tensor) -> Tensor:
         x, n = x.contiguous(), x.numel() // d_in

@@ -18,6 +18,8 @@ MIN_SHARED = 512
 class SharedPrompts(KeyValues):
     """The first `known` positions of each row stay in its owner's row of the `prompts`' cache."""
 
+    drop_share = 0.02  # there is little to copy
+
     def __init__(
         self, prompts: KeyValues, owners: Int[Tensor, "row"], known: int, capacity: int, room: int
     ) -> None:
