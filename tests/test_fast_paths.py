@@ -177,7 +177,7 @@ def test_a_joint_matrix_is_used_only_while_the_bridges_copies_of_it_are_intact(f
     with running(wrap(model)) as intact:
         assert intact.shortcuts.sdpa and torch.equal(state, torch.get_rng_state())
     before = pdsf.fit(model, prompts[:12]).residuals.states
-    value.data = value.data * 1.002  # too little for the self-check to see
+    value.data = value.data.bfloat16().float()  # too little for the self-check to see
     after = pdsf.fit(model, prompts[:12]).residuals.states
     with pdsf.fast_paths(False):
         expected = pdsf.fit(model, prompts[:12]).residuals.states

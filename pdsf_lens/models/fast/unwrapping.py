@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 from transformers.pytorch_utils import Conv1D
 
@@ -18,7 +18,6 @@ from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import Linear
 from pdsf_lens.models.modules import replica
-from pdsf_lens.models.weights import Fingerprint, changed
 
 BLOCKS = {"BlockBridge", "ParallelBlockBridge"}
 # Wrappers that compute with the wrapped module's own weights.
@@ -39,7 +38,7 @@ SPLITTING = {
     "JointQKVPositionEmbeddingsAttentionBridge": ("split_qkv_matrix", ("q", "k", "v")),
     "JointGateUpMLPBridge": ("split_gate_up_matrix", ("gate", "in")),
 }
-_NEEDLESS: WeakKeyDictionary[Any, tuple[int, Fingerprint, list[str]]] = WeakKeyDictionary()
+_NEEDLESS: WeakKeyDictionary[Any, tuple[int, Tensor, list[str]]] = WeakKeyDictionary()
 
 
 def _copies(wrapper: Any) -> set[nn.Parameter]:
@@ -76,11 +75,11 @@ def _transparent(wrapper: Any) -> bool:
 
 def needless_wrappers(model: Model) -> set[nn.Module]:
     """The wrappers to leave out. Comparing copies is slow, so it waits for the model to change."""
-    signature, weights, names = _NEEDLESS.get(model.module, (None, {}, []))
-    same = signature == model.signature and weights.keys() == model.weights.keys()
-    if not same or changed(weights, model.weights, ()):
+    products = torch.cat([sketch.product.to(model.device) for sketch in model.weights.values()])
+    signature, before, names = _NEEDLESS.get(model.module, (None, products, []))
+    if signature != model.signature or not torch.equal(before, products):
         names = [name for name, module in model.modules.items() if _transparent(module)]
-        _NEEDLESS[model.module] = model.signature, model.weights, names
+        _NEEDLESS[model.module] = model.signature, products, names
     return {model.modules[name] for name in names}
 
 
