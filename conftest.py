@@ -18,6 +18,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads of several workers would wait
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+if not tiny.HAS_HOOKED:  # these import what TransformerLens 4 lacks
+    collect_ignore = ["pdsf_lens/models/hooked.py", "pdsf_lens/models/fast/hooked_blocks.py"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
