@@ -24,7 +24,8 @@ NEVER = np.iinfo(np.int64).max
 # Windows double, as most rows diverge early. They hold at least this share of a full pass, since
 # a smaller one would cost as much.
 MIN_WINDOW_SHARE = 1 / 16
-CACHED = 2**19  # numbers
+# How many logits stay in a CPU's cache while KL makes its several passes over them.
+CACHED = 2**19
 
 
 Reader = Callable[[Float[Tensor, "n d_vocab"], Indices, Indices], Float[Tensor, "n"]]

@@ -82,7 +82,7 @@ def attention(
     """SDPA that never copies the keys and values which a group of query heads shares."""
     usual = mask is not None and mask.shape[1] == 1 and options.get("position_bias") is None
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    if (shared := getattr(keys, "shared_prompts", None)) is not None:
+    if usual and (shared := getattr(keys, "shared_prompts", None)) is not None:
         return shared.attend(module.layer_idx, query * scale, keys, values, mask), None
     if usual and query.shape[2] == 1:  # a group's heads can pass for positions
         query = rearrange(query, "row (head group) 1 d -> row head group d", head=keys.shape[1])

@@ -90,6 +90,7 @@ class _Attention(components.AbstractAttention):
 
 @cache
 def _attention(kind: Any, project: Any) -> type:
+    """The lean subclass. Its `project` method is part of the key, as a user may replace it."""
     project = rebound(project, simple_attn_linear=_by_heads)
     return type(kind.__name__, (_Attention, kind), {"calculate_qkv_matrices": project})
 

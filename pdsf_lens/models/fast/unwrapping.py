@@ -22,7 +22,6 @@ from pdsf_lens.models.modules import replica
 BLOCKS = {"BlockBridge", "ParallelBlockBridge"}
 # Wrappers that compute with the wrapped module's own weights.
 TRANSPARENT = BLOCKS | {
-    "Conv1DBridge",
     "GatedMLPBridge",
     "LinearBridge",
     "MLPBridge",
