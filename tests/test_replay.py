@@ -7,6 +7,7 @@ import torch
 
 import pdsf_lens as pdsf
 from pdsf_lens.interventions.track import fit_decay
+from pdsf_lens.models.adapter import Model
 
 STEPS = {"max_new_tokens": 12}
 
@@ -61,6 +62,57 @@ def test_replay_and_decoding_agree_on_every_edit(either, prompts, layer, options
     replayed = either.divergence(texts, edits, layers=[layer], seeds=[7], **STEPS, **options).frame
     pd.testing.assert_frame_equal(replayed, decoded[replayed.columns], rtol=1e-3, atol=1e-5)
     assert replayed["first_divergence"].nunique() > 6
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"anchor": "follow"}, {"temperature": 0.7}], ids=["plain", "follow", "sampled"]
+)
+def test_layers_that_share_their_passes_each_give_what_decoding_gives(either, prompts, options):
+    texts, layers = prompts[3::9], [3, 0, [0, 2], [2, 3], 1]
+    edits = {
+        "weak": pdsf.Dose(pdsf.Rotate("D"), 0.1),
+        "strong": pdsf.Rotate("F"),
+        "memory": Echo(),
+        "whole": pdsf.WholePrompt(pdsf.Scale("S", 0.8)),
+        "donor": pdsf.Patch("D", "A different prompt."),
+    }
+    replayed = either.divergence(texts, edits, layers=layers, seeds=[7], **STEPS, **options).frame
+    for layer, (_, cell) in zip(layers, replayed.groupby("layer", sort=False), strict=True):
+        decoded = either.generate(texts, edits, layer=layer, seed=7, **STEPS, **options).frame
+        cell = cell.drop(columns="layer").reset_index(drop=True)
+        pd.testing.assert_frame_equal(cell, decoded[cell.columns], rtol=1e-3, atol=1e-5)
+
+
+def test_a_block_runs_once_for_all_the_edits_below_it(either, prompts, monkeypatch):
+    passes, run = [], Model.run
+
+    def noted(model, tokens, mask, cache, taps, entry=None, last=None):
+        passes.extend([(entry[0], last, len(tokens))] if entry else [])
+        return run(model, tokens, mask, cache, taps, entry, last)
+
+    monkeypatch.setattr(Model, "run", noted)
+    either.effects(prompts[:5], pdsf.Rotate("D"), layers=[2, 0, 1])
+    assert passes == [(0, 1, 5), (1, 2, 10), (2, 3, 15)]
+
+
+def test_a_halved_batch_does_not_take_more_arms_instead(lens, prompts, monkeypatch):
+    sizes, run = [], Model.run
+
+    def cramped(model, tokens, *args, **options):
+        sizes.append(len(tokens))
+        if len(tokens) > limit:
+            raise torch.OutOfMemoryError
+        return run(model, tokens, *args, **options)
+
+    def rotated():
+        return lens.divergence(prompts[:4], pdsf.Rotate("D"), seeds=6, max_new_tokens=2).frame
+
+    monkeypatch.setattr(Model, "run", cramped)
+    monkeypatch.setattr("pdsf_lens.interventions.replaying.row_limit", lambda *_: 28)
+    limit = 24
+    roomy, limit = rotated(), 12
+    assert max(sizes) == 24
+    pd.testing.assert_frame_equal(rotated(), roomy, rtol=1e-3)
 
 
 def test_kl_at_every_step_is_that_of_a_teacher_forced_pass(lens, prompts):

@@ -49,15 +49,15 @@ class ReplayedArms:
 def _turns(
     call: EditingCall, arms: Sequence[Arm], baseline: Baseline
 ) -> Iterator[tuple[list[Arm], int]]:
-    """Arms that begin at the same layer and position share their passes, as far as memory goes."""
-    alike: dict[tuple[int, int], list[Arm]] = {}
+    """Arms that begin at the same position share their passes, as far as memory goes."""
+    alike: dict[int, list[Arm]] = {}
     batch, steps = baseline.batch, baseline.decoded.tokens.shape[1]
-    for arm in arms:
-        alike.setdefault((arm.layers[0], call.reach([arm], batch.prompts)), []).append(arm)
-    rows = row_limit(call.model, batch.tokens.shape[1] + steps) - len(batch)
-    for (_, reach), group in alike.items():
+    for arm in sorted(arms, key=lambda arm: arm.layers[0]):
+        alike.setdefault(call.reach([arm], batch.prompts), []).append(arm)
+    rows = row_limit(call.model, batch.tokens.shape[1] + steps) - batch.planned
+    for reach, group in alike.items():
         most = min(rows, 2 * pass_tokens(call.model) // (reach + 1)) if reach else rows
-        size = max(1, most // len(batch))
+        size = max(1, most // batch.planned)  # or a halved batch would take twice the arms
         yield from ((group[i : i + size], reach) for i in range(0, len(group), size))
 
 
@@ -95,7 +95,8 @@ def replay_arms(
             hook = EditHook(cohort, some, steps)
             recorder = Recorder(model, recorded, len(some) * len(batch), steps)
             callbacks = recorder.after(hook.callbacks)
-            found = replay(baseline, len(some), callbacks, reread=reread, **options)  # type: ignore[arg-type]
+            entries = [min([arm.layers[0], *recorded]) for arm in some]
+            found = replay(baseline, entries, callbacks, reread=reread, **options)  # type: ignore[arg-type]
             yield keep(ReplayedArms(some, baseline, anchors, found, hook.pushes(), recorder.states))
             batch.tick(len(some) / len(arms))
 

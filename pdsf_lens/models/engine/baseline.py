@@ -1,20 +1,18 @@
 """A clean run of a batch, recorded for replay and for edits that read from it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pdsf_lens.models.engine.batching import Indices, window_width
+from pdsf_lens.models.engine.batching import window_width
 from pdsf_lens.models.engine.decode import Decoded, decode
 from pdsf_lens.models.engine.passes import Callbacks, Chooser, Pass, Recorder, Rows, bind, greedy
 from pdsf_lens.models.engine.streams import Batch
 from pdsf_lens.models.tokenizing import Ids
-
-KEPT_LOGITS = 2**25  # 128 MB in float32
 
 
 @dataclass(frozen=True)
@@ -29,18 +27,6 @@ class Baseline:
     states: dict[int, Float[Tensor, "prompt step d_model"]]
     earlier: dict[int, Float[Tensor, "prompt pos d_model"]]
     choose: Chooser
-    _kept: dict[tuple[int, int], Tensor] = field(default_factory=dict)
-
-    def logits(self, prompts: Indices, steps: Indices) -> Float[Tensor, "n d_vocab"]:
-        """The logits at these places. Every replay asks for the earliest, so some are kept."""
-        model, places = self.batch.model, list(zip(prompts.tolist(), steps.tolist(), strict=True))
-        found = dict(self._kept)
-        if new := [place for place in places if place not in found]:
-            logits = model.logits(self.states[model.top][*np.array(new).T])
-            found.update(zip(new, logits, strict=True))
-            if len(found) * model.cfg.d_vocab <= KEPT_LOGITS:
-                self._kept.update(found)
-        return torch.stack([found[place] for place in places])
 
     @property
     def fed(self) -> Int[Tensor, "prompt step"]:

@@ -15,10 +15,11 @@ Heads = Float[Tensor, "row head pos d_head"]
 
 
 class Cache(Protocol):
-    """What decoding needs from any cache."""
+    """What decoding needs from any cache, and from whatever holds one."""
 
-    drop_share: float
-    """Dropping rows copies the cache, which pays once this share of them has finished."""
+    @property
+    def drop_share(self) -> float:
+        """Dropping rows copies the cache, which pays once this share of them has finished."""
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         """Drop all other rows."""

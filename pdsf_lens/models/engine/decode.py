@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pdsf_lens.models.capture import logit_rows
 from pdsf_lens.models.engine.batching import Indices
+from pdsf_lens.models.engine.cache import Cache
 from pdsf_lens.models.engine.passes import Callbacks, Chooser, Pass, Rows, bind, greedy
 from pdsf_lens.models.engine.streams import Batch
 from pdsf_lens.models.taps import Resid, Taps
@@ -20,15 +21,10 @@ from pdsf_lens.models.tokenizing import stop_tokens
 CHECK_EVERY = {"cpu": 1, "accelerator": 16}
 
 
-class Stepper(Protocol):
+class Stepper(Cache, Protocol):
     """A `Stream`, or a fast path that stands in for one."""
 
-    @property
-    def drop_share(self) -> float: ...
-
     def advance(self, tokens: Int[Tensor, "row 1"], taps: Taps) -> Resid: ...
-
-    def keep(self, rows: Int[Tensor, "kept"]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Decoded:
         return steps < torch.from_numpy(self.lengths).to(steps)[:, None]
 
 
-def shrink(rows: Rows, ends: Indices, step: int, streams: Sequence[Stepper]) -> Rows:
+def shrink(rows: Rows, ends: Indices, step: int, streams: Sequence[Cache]) -> Rows:
     """The rows with new ends, and without the finished ones if enough of them are."""
     live = np.flatnonzero(ends > step)
     if not 0 < len(live) <= (1 - streams[0].drop_share) * len(ends):

@@ -47,6 +47,12 @@ class Pass:
     tokens: Int[Tensor, "row step"] | None
     clean: Int[Tensor, "row step"] | None = None
 
+    def first(self, count: int) -> Pass:
+        """The pass of this many of the first rows."""
+        rows = Rows(self.rows.ids[:count], self.rows.ends[:count], self.rows.index[:count])
+        tokens, clean = (None if t is None else t[:count] for t in (self.tokens, self.clean))
+        return Pass(rows, self.steps, tokens, clean)
+
 
 Callback = Callable[[Resid, Pass], Resid]
 Callbacks = Mapping[int, Callback]

@@ -1,11 +1,10 @@
 """First divergence and KL without decoding.
 
-Until a run with callbacks first differs from the baseline it has the baseline's tokens, and below
-the lowest callback it has the baseline's activations. So the baseline's tokens are fed many steps
-at a time, through the upper blocks only, and rows leave once they have diverged.
+Until a run with callbacks first differs from the baseline it has the baseline's tokens. So those
+are fed many steps at a time, and rows leave once they have diverged.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,11 +17,12 @@ from pdsf_lens.models.capture import logit_rows
 from pdsf_lens.models.engine.baseline import Baseline
 from pdsf_lens.models.engine.batching import Indices, window_width
 from pdsf_lens.models.engine.decode import shrink
-from pdsf_lens.models.engine.passes import Callbacks, Pass, Rows, bind
+from pdsf_lens.models.engine.passes import Callbacks, Pass, Rows
+from pdsf_lens.models.engine.stairs import Stairs
 
 NEVER = np.iinfo(np.int64).max
-# Windows double, as most rows diverge early. They hold at least this share of a full pass, since
-# a smaller one would cost as much.
+# Windows grow by half, as most rows diverge early. They hold at least this share of a full pass,
+# since a smaller one would cost as much.
 MIN_WINDOW_SHARE = 1 / 16
 # How many logits stay in a CPU's cache while KL makes its several passes over them.
 CACHED = 2**19
@@ -58,6 +58,30 @@ def _kl(
     return torch.cat(found).clamp_min(0)
 
 
+def _compare(
+    baseline: Baseline,
+    final: Float[Tensor, "n d_model"],
+    row: Indices,
+    step: Indices,
+    edited: NDArray[np.bool_],
+    found: Replayed,
+    read: Reader | None,
+) -> None:
+    """Note how these rows differ from the baseline at these steps. One product gives all logits."""
+    model, places = baseline.batch.model, np.stack([row % len(baseline.batch), step])
+    pairs, inverse = np.unique(places, axis=1, return_inverse=True)
+    states, shared = torch.cat([baseline.states[model.top][*pairs], final]), inverse.ravel()
+    clean, logits = model.logits(states).split([pairs.shape[1], len(row)])
+    if read is not None:
+        found.clean[row, step] = before = read(clean.clone(), *pairs).cpu().numpy()[shared]
+        after = read(logits.clone(), *places).cpu().numpy()
+        found.values[row, step] = np.where(edited, after, before)
+    where = torch.from_numpy(places).to(model.device)
+    changed = baseline.choose(logits, *where) != baseline.decoded.tokens[*where]
+    found.kl[row, step] = np.where(edited, _kl(clean, shared, logits).cpu().numpy(), 0)
+    np.minimum.at(found.first, row, np.where(changed.cpu().numpy() & edited, step, NEVER))
+
+
 def _score(
     baseline: Baseline,
     final: Float[Tensor, "row step d_model"],
@@ -69,32 +93,25 @@ def _score(
     stop_early: bool,
 ) -> None:
     """Compare one window with the baseline, earliest steps first and a slice at a time."""
-    model, n = baseline.batch.model, len(baseline.batch)
-    steps = np.array(at.steps)
+    ids, steps, n = at.rows.ids, np.array(at.steps), len(baseline.batch)
     columns, slots = np.nonzero(steps[:, None] < at.rows.ends)
-    order = np.lexsort((at.rows.ids[slots] % n, columns))  # rows of one prompt share clean logits
-    waiting, moved = np.stack([slots[order], columns[order]]), touched.cumsum(dim=1).cpu().numpy()
+    places = columns * n + ids[slots] % n  # rows at one place share clean logits
+    waiting = np.stack([slots, columns, places])[:, np.argsort(places, kind="stable")]
+    moved, most = touched.cumsum(dim=1).cpu().numpy() > 0, logit_rows(baseline.batch.model)
     while waiting.size:
-        (slot, column), waiting = np.split(waiting, [logit_rows(model)], axis=1)
-        row, step = at.rows.ids[slot], steps[column]
-        pairs, inverse = np.unique(np.stack([row % n, step]), axis=1, return_inverse=True)
-        clean, logits = baseline.logits(*pairs), model.logits(final[slot, column])
-        edited, shared = moved[row, step] > 0, inverse.ravel()
-        if read is not None:
-            found.clean[row, step] = before = read(clean.clone(), *pairs).cpu().numpy()[shared]
-            after = read(logits.clone(), row % n, step).cpu().numpy()
-            found.values[row, step] = np.where(edited, after, before)
-        where = torch.from_numpy(np.stack([row % n, step])).to(model.device)
-        changed = baseline.choose(logits, *where) != baseline.decoded.tokens[*where]
-        found.kl[row, step] = np.where(edited, _kl(clean, shared, logits).cpu().numpy(), 0)
-        np.minimum.at(found.first, row, np.where(changed.cpu().numpy() & edited, step, NEVER))
+        logits = np.cumsum(1 + (np.diff(waiting[2, :most], prepend=-1) > 0))
+        (slot, column, _), waiting = np.split(
+            waiting, [max(1, int(np.sum(logits <= most)))], axis=1
+        )
+        row, step = ids[slot], steps[column]
+        _compare(baseline, final[slot, column], row, step, moved[row, step], found, read)
         if stop_early:
-            waiting = waiting[:, found.first[at.rows.ids[waiting[0]]] == NEVER]
+            waiting = waiting[:, found.first[ids[waiting[0]]] == NEVER]
 
 
 def replay(
     baseline: Baseline,
-    copies: int,
+    entries: Sequence[int],
     callbacks: Callbacks,
     *,
     reread: int,
@@ -102,15 +119,16 @@ def replay(
     predicted: Int[Tensor, "prompt step"] | None = None,
     read: Reader | None = None,
 ) -> Replayed:
-    """Run `copies` of each prompt along the baseline's tokens, with callbacks.
+    """Run a copy of each prompt along the baseline's tokens, from each of the rising `entries`.
 
-    They also see `reread` positions before the prompt's last, and are told what was `predicted`.
+    No callback may act on a copy below its entry. They also see `reread` positions before the
+    prompt's last, and are told what was `predicted`.
     """
     batch, decoded = baseline.batch, baseline.decoded
-    model, n, steps = batch.model, len(batch), decoded.tokens.shape[1]
+    model, n, copies, steps = batch.model, len(batch), len(entries), decoded.tokens.shape[1]
     rows = Rows.of(np.arange(copies * n), np.tile(decoded.lengths, copies), model.device)
-    lowest = min(callbacks) if model.shortcuts.share_passes else -1
-    stream = batch.fork(rows.index % n, steps, reread, range(lowest + 1, model.n_layers))
+    entries = entries if model.shortcuts.share_passes else [-1] * copies
+    stairs = Stairs(baseline, np.repeat(entries, n), reread)
     touched = torch.zeros(copies * n, steps, dtype=torch.bool, device=model.device)
     found = Replayed(
         np.full(copies * n, NEVER), *np.full((3, copies * n, steps), np.nan, np.float32)
@@ -118,20 +136,16 @@ def replay(
     step, fed = 0, baseline.fed
     while step < rows.ends.max():
         full = window_width(model, len(rows.ids))
-        width = min(full, max(step, full * MIN_WINDOW_SHARE)) if stop_early else full
+        width = min(full, max(step / 2, full * MIN_WINDOW_SHARE)) if stop_early else full
         stop = min(step + max(1, int(width)), int(rows.ends.max()))
         window = rows.index % n, slice(step, stop)
         clean = None if predicted is None else predicted[window]
-        at, entry = Pass(rows, range(step, stop), fed[window], clean), None
-        if lowest >= 0:
-            earlier = baseline.earlier[lowest]
-            earlier = earlier[window[0], earlier.shape[1] - (0 if step else reread) :]
-            entry = lowest, torch.cat([earlier, baseline.states[lowest][window]], dim=1)
-        final = stream.advance(fed[window], bind(callbacks, at, touched), entry)[:, step - stop :]
+        at = Pass(rows, range(step, stop), fed[window], clean)
+        final = stairs.advance(at, callbacks, touched)
         _score(baseline, final, at, touched, found, read, stop_early=stop_early)
         step = stop
         diverged = stop_early & (found.first[rows.ids] < NEVER)
-        rows = shrink(rows, np.where(diverged, 0, rows.ends), step, [stream])
+        rows = shrink(rows, np.where(diverged, 0, rows.ends), step, [stairs])
     if stop_early:
         found.kl[np.arange(steps) > found.first[:, None]] = np.nan
     return found

@@ -26,7 +26,7 @@ VERY_FEW_ROWS, FEW_ROWS = 4, 512
 # Without MKL, a batched product is only a loop.
 SLICES = torch.backends.mkl.is_available()
 # The outputs of a slice that stays in a core's cache, and those that a core makes in one product.
-SLICE, PIECE = 384, 3072
+SLICE, PIECE = 192, 3072
 _default = F.linear
 Weight = Float[Tensor, "d_out d_in"]
 Kernel = Callable[[Float[Tensor, "*batch d_in"]], Float[Tensor, "*batch d_out"]]

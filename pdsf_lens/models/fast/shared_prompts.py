@@ -11,8 +11,8 @@ from pdsf_lens.models.engine.streams import Batch
 
 Groups = Float[Tensor, "row head query width"]
 
-# With fewer keys than this in all prompts, regrouping the queries costs more than it saves.
-MIN_SHARED = 512
+# If fewer keys than this would be repeated, regrouping the queries costs more than it saves.
+MIN_SHARED = 1024
 
 
 class SharedPrompts(KeyValues):
@@ -74,7 +74,7 @@ def sharing(
     batch: Batch, owners: Int[Tensor, "row"], known: int, capacity: int, room: int
 ) -> SharedPrompts | None:
     """A cache that reads the first `known` positions from the batch's, where that pays."""
-    pays = max(len(owners), room) > len(batch) and len(batch) * known >= MIN_SHARED
+    pays = (max(len(owners), room) - len(batch)) * known >= MIN_SHARED
     if batch.cache is None or not (pays and batch.model.ignores_gaps(capacity)):
         return None
     return SharedPrompts(batch.cache, owners, known, capacity, room)
