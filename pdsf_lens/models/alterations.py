@@ -11,8 +11,8 @@ from torch import nn
 from pdsf_lens.models.modules import takes_a_hooks_place
 
 BRIDGE = "transformer_lens.model_bridge."
-# These libraries keep hooks of their own on a model, which change no value.
-QUIET_HOOKS = ("transformers.", "accelerate.", BRIDGE)
+# These keep hooks of their own on a model, which change no value.
+QUIET_HOOKS = ("transformers.", "accelerate.", BRIDGE, "pdsf_lens.models.fast.rerouting")
 # Hooks from here only pass an activation on to a second hook point.
 RELAYS = f"{BRIDGE}component_setup"
 # The layers of these libraries work on one token at a time, as sharing and splitting passes needs.

@@ -6,6 +6,7 @@ a replica of the model in which each block sits behind a gate that can skip it, 
 
 import copy
 import inspect
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +22,7 @@ from pdsf_lens.models.adapter import EIGHT_BIT, Model
 from pdsf_lens.models.engine.cache import Cache, Heads, KeyValues
 from pdsf_lens.models.fast import fusing
 from pdsf_lens.models.fast.kernels import matmuls
+from pdsf_lens.models.fast.rerouting import linear_layers, rerouted
 from pdsf_lens.models.fast.unwrapping import BLOCKS, bare, needless_wrappers, unwrapped
 from pdsf_lens.models.modules import replica
 from pdsf_lens.models.self_check import refuse_known_faults
@@ -220,13 +222,23 @@ class Bridged(Model):
         if ours:
             return self.segment(tokens, ones, positions, cache, taps, entry, last)
         inputs = self._inputs(ones, positions, cache) | {"output_attentions": False}
-        with matmuls(self.shortcuts.kernels):
+        with self._with_kernels():
             resid = last_output(
                 partial(self.module, tokens, **inputs), self.module.blocks, taps, last
             )
         if self.ordinary and cache.get_seq_length() != mask.shape[1]:  # type: ignore[attr-defined]
             raise self.unsupported("its key-value cache stays empty. Use transformers>=5.9,<5.24")
         return resid
+
+    def _with_kernels(self) -> AbstractContextManager[Any]:
+        """Processed weights are not all held by linear layers."""
+        if self.shortcuts.kernels and not self.processed:
+            return rerouted(self._linear_layers)
+        return matmuls(self.shortcuts.kernels)
+
+    @cached_property
+    def _linear_layers(self) -> list[nn.Module]:
+        return linear_layers(self.modules.values())
 
     @cached_property
     def _mask_values(self) -> tuple[Tensor, ...]:
