@@ -34,7 +34,7 @@ def snapshot(model):
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "lfm2"])
 def test_every_ordinary_family_takes_the_fast_path(family):
     with running(wrap(tiny.bridge(family))) as model:
-        assert model.shortcuts.share_passes
+        assert model.shortcuts.share_passes and not model.patched
 
 
 def test_the_fast_path_gives_the_plain_paths_results(either, prompts, monkeypatch):

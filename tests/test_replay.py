@@ -95,24 +95,37 @@ def test_a_block_runs_once_for_all_the_edits_below_it(either, prompts, monkeypat
     assert passes == [(0, 1, 5), (1, 2, 10), (2, 3, 15)]
 
 
-def test_a_halved_batch_does_not_take_more_arms_instead(lens, prompts, monkeypatch):
-    sizes, run = [], Model.run
-
+@pytest.mark.parametrize("limit", [1, 5])
+def test_arms_take_turns_when_memory_runs_out(lens, prompts, monkeypatch, limit):
     def cramped(model, tokens, *args, **options):
-        sizes.append(len(tokens))
         if len(tokens) > limit:
             raise torch.OutOfMemoryError
         return run(model, tokens, *args, **options)
 
-    def rotated():
-        return lens.divergence(prompts[:4], pdsf.Rotate("D"), seeds=6, max_new_tokens=2).frame
-
+    roomy, run = lens.effects(prompts[:2], layers="all").frame, Model.run
     monkeypatch.setattr(Model, "run", cramped)
-    monkeypatch.setattr("pdsf_lens.interventions.replaying.row_limit", lambda *_: 28)
-    limit = 24
-    roomy, limit = rotated(), 12
-    assert max(sizes) == 24
-    pd.testing.assert_frame_equal(rotated(), roomy, rtol=1e-3)
+    found = lens.effects(prompts[:2], layers="all").frame
+    pd.testing.assert_frame_equal(found, roomy, rtol=1e-3, atol=1e-5)
+
+
+def test_an_edit_may_run_its_donor_in_the_middle_of_a_pass(either, prompts):
+    class Early:
+        def start(self, run):
+            donor = run.follow("A different prompt.")
+            return lambda parts, step: parts.state.lerp(donor(step), 0.1)
+
+    class Late:
+        def start(self, run):
+            return lambda parts, step: Early().start(run)(parts, step)
+
+    def frames(edit):
+        texts, edits = prompts[:3], {"edit": edit}
+        yield either.divergence(texts, edits, layers=[0, 1, 2], **STEPS).frame
+        yield either.generate(texts, edits, layer=[0, 2], **STEPS).frame
+        yield either.effects(texts, edits, layer=0).recovery
+
+    for late, early in zip(frames(Late()), frames(Early()), strict=True):
+        pd.testing.assert_frame_equal(late, early)
 
 
 def test_kl_at_every_step_is_that_of_a_teacher_forced_pass(lens, prompts):

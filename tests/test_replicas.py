@@ -1,5 +1,7 @@
 """The leaner copies that run in a model's place follow whatever is done to the model."""
 
+from functools import wraps
+
 import pytest
 import tiny
 import torch
@@ -130,6 +132,32 @@ def test_a_replica_follows_what_is_done_to_the_model_after_its_first_use(
     cache = model.run_with_cache(**lens.inputs(prompts[:12]))[1]
     expected = cache["resid_post", tiny.LAYERS - 1][:, -1].float()
     torch.testing.assert_close(lens.residuals.states[-1], expected, atol=1e-3, rtol=1e-4)
+
+
+CLASSES = {
+    "llama: linear layers": lambda model: nn.Linear,
+    "gpt2: linear layers": lambda model: type(model.blocks[1].mlp.out.original_component),
+    "hooked: norms": lambda model: type(model.ln_final),
+}
+
+
+@pytest.mark.parametrize("hooks", [0, 1])
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_change_to_a_class_is_followed_however_slight(name, hooks, prompts, monkeypatch):
+    def kl():
+        return lens.effects(prompts[:4], pdsf.Rotate("D"), layer=1).frame["kl"].to_numpy()
+
+    if (family := name.partition(":")[0]) == "hooked" and not tiny.HAS_HOOKED:
+        pytest.skip("TransformerLens 4 has no HookedTransformer")
+    lens = pdsf.fit(tiny.hooked() if family == "hooked" else tiny.bridge(family), prompts)
+    before, kind = kl(), CLASSES[name](lens.model)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", wraps(forward)(lambda *args: forward(*args) * 1.0002))
+    with lens.model.hooks([("blocks.0.hook_resid_post", lambda resid, hook: resid)] * hooks):
+        found = kl()
+    with pdsf.fast_paths(False):
+        expected = kl()
+    assert abs(found - expected).sum() < 0.1 * abs(before - expected).sum()
 
 
 def test_an_unchanged_model_is_checked_and_compared_once(either, prompts, monkeypatch):

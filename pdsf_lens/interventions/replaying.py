@@ -18,12 +18,12 @@ from pdsf_lens.interventions.editing_call import EditingCall
 from pdsf_lens.interventions.sampling import chooser
 from pdsf_lens.models.capture import rank_tokens
 from pdsf_lens.models.engine.baseline import Baseline, clean_run
-from pdsf_lens.models.engine.batching import Indices, pass_tokens, row_limit
+from pdsf_lens.models.engine.batching import Indices, in_batches, pass_tokens, row_limit
 from pdsf_lens.models.engine.passes import Recorder
 from pdsf_lens.models.engine.replay import Reader, Replayed, replay
 from pdsf_lens.models.engine.streams import Batch
 
-# Batches leave room for this many arms at once; further arms take turns.
+# Batches leave room for this many arms of one layer. More share a pass only where room is left.
 ARMS_AT_ONCE = 6
 T = TypeVar("T")
 
@@ -46,19 +46,21 @@ class ReplayedArms:
         return comparison_frame(self.arms, prompts, first, lengths, self.pushes)
 
 
-def _turns(
-    call: EditingCall, arms: Sequence[Arm], baseline: Baseline
-) -> Iterator[tuple[list[Arm], int]]:
-    """Arms that begin at the same position share their passes, as far as memory goes."""
-    alike: dict[int, list[Arm]] = {}
-    batch, steps = baseline.batch, baseline.decoded.tokens.shape[1]
-    for arm in sorted(arms, key=lambda arm: arm.layers[0]):
-        alike.setdefault(call.reach([arm], batch.prompts), []).append(arm)
-    rows = row_limit(call.model, batch.tokens.shape[1] + steps) - batch.planned
-    for reach, group in alike.items():
-        most = min(rows, 2 * pass_tokens(call.model) // (reach + 1)) if reach else rows
-        size = max(1, most // batch.planned)  # or a halved batch would take twice the arms
-        yield from ((group[i : i + size], reach) for i in range(0, len(group), size))
+def _turns(call: EditingCall, arms: Sequence[Arm], baseline: Baseline) -> list[Indices]:
+    """The arms that share their passes, lowest layer first, as far as memory and a pass's size go.
+
+    They begin at the same position. On the plain path, other layers have nothing to share.
+    """
+    model, batch, steps = call.model, baseline.batch, baseline.decoded.tokens.shape[1]
+    alike: dict[tuple[int, int], list[int]] = {}
+    for index, arm in sorted(enumerate(arms), key=lambda pair: pair[1].layers[0]):
+        apart = 0 if model.shortcuts.share_passes else arm.layers[0]
+        alike.setdefault((apart, call.reach([arm], batch.prompts)), []).append(index)
+    rows, turns = row_limit(model, batch.tokens.shape[1] + steps) - len(batch), []
+    for (_, reach), group in alike.items():
+        size = max(1, min(rows, 2 * pass_tokens(model) // (reach + 1)) // len(batch))
+        turns += np.array_split(group, -(-len(group) // size))
+    return turns
 
 
 def replay_arms(
@@ -91,14 +93,21 @@ def replay_arms(
             "predicted": predicted,
             "read": reader and reader(baseline),
         }
-        for some, reread in _turns(call, served, baseline):
-            hook = EditHook(cohort, some, steps)
+
+        def turn(indices: Indices) -> T:
+            some = [served[index] for index in indices]
+            hook, reread = EditHook(cohort, some, steps), call.reach(some, batch.prompts)
             recorder = Recorder(model, recorded, len(some) * len(batch), steps)
             callbacks = recorder.after(hook.callbacks)
             entries = [min([arm.layers[0], *recorded]) for arm in some]
             found = replay(baseline, entries, callbacks, reread=reread, **options)  # type: ignore[arg-type]
-            yield keep(ReplayedArms(some, baseline, anchors, found, hook.pushes(), recorder.states))
-            batch.tick(len(some) / len(arms))
+            return keep(
+                ReplayedArms(some, baseline, anchors, found, hook.pushes(), recorder.states)
+            )
+
+        for indices, kept in in_batches(_turns(call, served, baseline), turn):
+            yield kept
+            batch.tick(len(indices) / len(arms))
 
     def work(batch: Batch, anchors: Anchors) -> list[T]:
         # A sampled baseline depends on the seed, and a greedy one serves all seeds.

@@ -219,7 +219,7 @@ class Model(ABC):
     def patched(self) -> bool:
         """Whether a method was replaced in a block or in the head. A replica might pass it by."""
         copied = nn.ModuleList([self.module.blocks, self.final_norm, self.unembedding])
-        return any(map(alterations.patched, copied.modules()))
+        return alterations.patched(list(copied.modules()))
 
     @cached_property
     def spliced(self) -> dict[str, str]:

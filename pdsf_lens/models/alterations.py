@@ -1,6 +1,6 @@
 """What the user has attached to a model, or put in the place of its modules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from inspect import isfunction
 from typing import Any
@@ -17,6 +17,8 @@ QUIET_HOOKS = ("transformers.", "accelerate.", BRIDGE, "pdsf_lens.models.fast.re
 RELAYS = f"{BRIDGE}component_setup"
 # The layers of these libraries work on one token at a time, as sharing and splitting passes needs.
 KNOWN_LAYERS = ("torch.nn.modules.", "transformer", "bitsandbytes.", "peft.")
+# Where the decorators and patches come from that a model has before any user meets it.
+OWN_CODE = ("torch.", "transformer", "contextlib", "typing")
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
@@ -54,10 +56,21 @@ def hooks_on(module: nn.Module) -> list[Any]:
     return _users(hooks) if hooks else hooks
 
 
-def patched(module: nn.Module) -> bool:
-    """Whether a function on the module takes the place of one of its class's methods."""
+def patched(modules: Collection[nn.Module]) -> bool:
+    """Whether a method of these modules was replaced, on one of them or on its class."""
+    kinds = {kind for kind in set(map(type, modules)) for kind in kind.__mro__}
+    return any(map(_has_own_method, modules)) or any(map(_has_foreign_method, kinds))
+
+
+def _has_own_method(module: nn.Module) -> bool:
     kind = type(module)
     return any(callable(v) and isfunction(getattr(kind, k, None)) for k, v in vars(module).items())
+
+
+def _has_foreign_method(kind: type) -> bool:
+    """A function's globals tell where it was written, even if it has taken another's name."""
+    homes = (f.__globals__.get("__name__", "") for f in vars(kind).values() if isfunction(f))
+    return any(not home.startswith((kind.__module__, *OWN_CODE)) for home in homes)
 
 
 def global_hooks() -> list[Any]:

@@ -231,8 +231,8 @@ class Bridged(Model):
         return resid
 
     def _with_kernels(self) -> AbstractContextManager[Any]:
-        """Processed weights are not all held by linear layers."""
-        if self.shortcuts.kernels and not self.processed:
+        """Our kernels for a plain pass. Processed weights are not all held by linear layers."""
+        if self.shortcuts.kernels and not (self.processed or self.patched):
             return rerouted(self._linear_layers)
         return matmuls(self.shortcuts.kernels)
 
@@ -282,11 +282,12 @@ class Bridged(Model):
         layers = [_CacheLayer(cache, layer) for layer in range(self.n_layers)]
         inputs = self._inputs(mask, positions, transformers.Cache(layers=layers))
         route = self._route
+        outer = route.taps, route.entry, route.last  # a tap may make passes of its own
         route.taps, route.entry, route.last = taps, entry, last
         try:
             self._replicas[shortcuts](tokens, **inputs)
         except Arrived as arrived:
             return arrived.args[0]
         finally:
-            route.taps, route.entry = {}, None
+            route.taps, route.entry, route.last = outer
         raise self.unsupported("its forward pass does not run its blocks in turn")

@@ -97,7 +97,7 @@ class Hooked(Model):
         return lean(nn.Sequential(self.final_norm, self.unembedding))
 
     def _unembed(self, resid: Resid) -> Float[Tensor, "row 1 d_vocab"]:
-        if not self.shortcuts.share_passes:
+        if self.patched or not self.shortcuts.share_passes:
             return super()._unembed(resid)
         with matmuls(self.shortcuts.kernels):
             return self._lean_head(resid)

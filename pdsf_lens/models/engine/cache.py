@@ -15,7 +15,7 @@ Heads = Float[Tensor, "row head pos d_head"]
 
 
 class Cache(Protocol):
-    """What decoding needs from any cache, and from whatever holds one."""
+    """What can drop finished rows: any cache, and the streams that hold one."""
 
     @property
     def drop_share(self) -> float:

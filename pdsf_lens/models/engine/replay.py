@@ -68,18 +68,24 @@ def _compare(
     read: Reader | None,
 ) -> None:
     """Note how these rows differ from the baseline at these steps. One product gives all logits."""
-    model, places = baseline.batch.model, np.stack([row % len(baseline.batch), step])
-    pairs, inverse = np.unique(places, axis=1, return_inverse=True)
+    model, asked = baseline.batch.model, np.stack([row % len(baseline.batch), step])
+    pairs, inverse = np.unique(asked, axis=1, return_inverse=True)
     states, shared = torch.cat([baseline.states[model.top][*pairs], final]), inverse.ravel()
     clean, logits = model.logits(states).split([pairs.shape[1], len(row)])
     if read is not None:
         found.clean[row, step] = before = read(clean.clone(), *pairs).cpu().numpy()[shared]
-        after = read(logits.clone(), *places).cpu().numpy()
+        after = read(logits.clone(), *asked).cpu().numpy()
         found.values[row, step] = np.where(edited, after, before)
-    where = torch.from_numpy(places).to(model.device)
+    where = torch.from_numpy(asked).to(model.device)
     changed = baseline.choose(logits, *where) != baseline.decoded.tokens[*where]
     found.kl[row, step] = np.where(edited, _kl(clean, shared, logits).cpu().numpy(), 0)
     np.minimum.at(found.first, row, np.where(changed.cpu().numpy() & edited, step, NEVER))
+
+
+def _fitting(places: Indices, most: int) -> int:
+    """How many of these sorted rows fit in `most` logits, with a clean one for each place."""
+    needed = np.cumsum(1 + (np.diff(places[:most], prepend=-1) > 0))
+    return max(1, int(np.sum(needed <= most)))
 
 
 def _score(
@@ -95,14 +101,11 @@ def _score(
     """Compare one window with the baseline, earliest steps first and a slice at a time."""
     ids, steps, n = at.rows.ids, np.array(at.steps), len(baseline.batch)
     columns, slots = np.nonzero(steps[:, None] < at.rows.ends)
-    places = columns * n + ids[slots] % n  # rows at one place share clean logits
+    places = columns * n + ids[slots] % n
     waiting = np.stack([slots, columns, places])[:, np.argsort(places, kind="stable")]
     moved, most = touched.cumsum(dim=1).cpu().numpy() > 0, logit_rows(baseline.batch.model)
     while waiting.size:
-        logits = np.cumsum(1 + (np.diff(waiting[2, :most], prepend=-1) > 0))
-        (slot, column, _), waiting = np.split(
-            waiting, [max(1, int(np.sum(logits <= most)))], axis=1
-        )
+        (slot, column, _), waiting = np.split(waiting, [_fitting(waiting[2], most)], axis=1)
         row, step = ids[slot], steps[column]
         _compare(baseline, final[slot, column], row, step, moved[row, step], found, read)
         if stop_early:

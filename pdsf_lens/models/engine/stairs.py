@@ -32,13 +32,14 @@ class _Stair:
 
 
 class Stairs:
-    """Row r joins after the block `entries[r]`, which never falls as r grows.
+    """Row r is prompt r mod n. It joins after the block `entries[r]`, which never falls with r.
 
     Rows that join at -1 run every block. The first pass also has `reread` prompt positions.
     """
 
     def __init__(self, baseline: Baseline, entries: Indices, reread: int) -> None:
-        self._baseline, self._reread, self._stairs = baseline, reread, []
+        self._baseline, self._reread = baseline, reread
+        self._stairs: list[_Stair] = []
         batch, steps = baseline.batch, baseline.decoded.tokens.shape[1]
         starts = np.unique(entries).tolist()
         for entry, last in zip(starts, [*starts[1:], batch.model.n_layers - 1], strict=True):
@@ -49,30 +50,30 @@ class Stairs:
 
     def advance(self, at: Pass, callbacks: Callbacks, touched: Bool[Tensor, "row step"]) -> Resid:
         """Feed the pass's tokens, and return the last block's output at its steps."""
-        below: list[Resid] = []
+        tokens, resid = at.tokens, None
+        assert tokens is not None
         for stair in self._stairs:
-            own, top = at.first(stair.rows), stair is self._stairs[-1]
-            here = {
-                k: v for k, v in callbacks.items() if stair.entry <= k and (top or k < stair.last)
-            }
-            entry = None
-            if stair.entry >= 0:
-                joining = own.rows.index[sum(map(len, below)) :]
-                entry = (
-                    stair.entry,
-                    torch.cat([*below, self._clean(stair.entry, joining, at.steps)]),
-                )
-            assert own.tokens is not None
-            resid = stair.stream.advance(own.tokens, bind(here, own, touched), entry, stair.last)
-            below = [resid.to(touched.device)]
-        return below[0][:, -len(at.steps) :]
+            own = at.first(stair.rows)
+            # Callbacks at a stair's last block wait for the rows that join there.
+            end = np.inf if stair is self._stairs[-1] else stair.last
+            taps = bind(
+                {k: v for k, v in callbacks.items() if stair.entry <= k < end}, own, touched
+            )
+            entry = (
+                None if stair.entry < 0 else (stair.entry, self._joined(resid, stair.entry, own))
+            )
+            resid = stair.stream.advance(tokens[: stair.rows], taps, entry, stair.last)
+        assert resid is not None
+        return resid[:, -len(at.steps) :].to(tokens.device)
 
-    def _clean(self, layer: int, rows: Int[Tensor, "row"], steps: range) -> Resid:
-        prompts = rows % len(self._baseline.batch)
-        states = self._baseline.states[layer][prompts, steps.start : steps.stop]
-        if steps.start or not self._reread:
-            return states
-        return torch.cat([self._baseline.earlier[layer][prompts, -self._reread :], states], dim=1)
+    def _joined(self, below: Resid | None, layer: int, at: Pass) -> Resid:
+        """The rows that come from below, and then the baseline's states for those that join."""
+        baseline, steps = self._baseline, at.steps
+        prompts = at.rows.index[0 if below is None else len(below) :] % len(baseline.batch)
+        clean = baseline.states[layer][prompts, steps.start : steps.stop]
+        if self._reread and not steps.start:
+            clean = torch.cat([baseline.earlier[layer][prompts, -self._reread :], clean], dim=1)
+        return clean if below is None else torch.cat([below.to(clean.device), clean])
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         """Go on with these rows, which are in order."""

@@ -70,8 +70,7 @@ class Stream:
 class Batch:
     """Some of a call's `prompts` after one clean pass, with the states at their last position.
 
-    `tick` moves the progress bar by a share of this batch. It was `planned` to have this many
-    prompts, and has fewer if memory has run out.
+    `tick` moves the progress bar by a share of this batch.
     """
 
     model: Model
@@ -81,7 +80,6 @@ class Batch:
     cache: KeyValues | None
     states: dict[int, Float[Tensor, "prompt d_model"]]
     tick: Callable[[float], object]
-    planned: int
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -164,21 +162,18 @@ class BatchReader:
             def tick(share: float) -> None:
                 bar.update(min(share * len(prompts), total - bar.n))
 
-            return work(self._read(prompts, layers, tick, planned[prompts[0]]))
+            return work(self._read(prompts, layers, tick))
 
         lengths = [len(row) for row in self.ids]
         apart = zip(map(self.model.past_switch, lengths), kinds or [0] * total, strict=True)
         batches = plan(lengths, limit, list(apart))
-        planned = {prompt: len(batch) for batch in batches for prompt in batch}
         with progress(total, title, "prompt") as bar:
             for prompts, result in in_batches(batches, read):
                 done += len(prompts)
                 bar.update(done - bar.n)
                 yield prompts, result
 
-    def _read(
-        self, prompts: Indices, layers: Collection[int], tick: Callable[..., None], planned: int
-    ) -> Batch:
+    def _read(self, prompts: Indices, layers: Collection[int], tick: Callable[..., None]) -> Batch:
         """One clean pass over some prompts, keeping the last position at `layers` and the top."""
         model, states = self.model, dict[int, Tensor]()
         tokens, mask = pad(model, [self.ids[prompt] for prompt in prompts])
@@ -196,7 +191,7 @@ class BatchReader:
         else:
             model.run(tokens, mask, model.new_cache(tokens.shape[1], forgets=True), taps)
         check_finite(states, prompts)
-        return Batch(model, prompts, tokens, mask, cache, states, tick, planned)
+        return Batch(model, prompts, tokens, mask, cache, states, tick)
 
 
 def each_batch(

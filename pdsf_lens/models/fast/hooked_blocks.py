@@ -89,9 +89,8 @@ class _Attention(components.AbstractAttention):
 
 
 @cache
-def _attention(kind: Any, project: Any) -> type:
-    """The lean subclass. Its `project` method is part of the key, as a user may replace it."""
-    project = rebound(project, simple_attn_linear=_by_heads)
+def _attention(kind: Any) -> type:
+    project = rebound(kind.calculate_qkv_matrices, simple_attn_linear=_by_heads)
     return type(kind.__name__, (_Attention, kind), {"calculate_qkv_matrices": project})
 
 
@@ -113,7 +112,7 @@ def lean(module: nn.Module) -> Any:
         if name != "W_O" or not twin.cfg.use_attn_result:  # which multiplies by it in another way
             vars(twin)[name] = getattr(module, name).detach().as_subclass(_Uncopied)
     if kind in (components.Attention, components.GroupedQueryAttention):
-        twin.__class__ = _attention(kind, kind.calculate_qkv_matrices)
+        twin.__class__ = _attention(kind)
     if kind in NORMS and (fused := _fused(module)):
         vars(twin)["forward"] = fused
     return twin
