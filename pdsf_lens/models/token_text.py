@@ -6,7 +6,7 @@ written in hexadecimal, as in `⟨E9 A6⟩`.
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -19,21 +19,32 @@ _CHARACTER = re.compile(
 )
 
 
-@lru_cache(maxsize=2**16)
-def _bytes_of(tokenizer: Any, token: int) -> bytes:
-    """The token is decoded after a word, as SentencePiece drops the space that opens a text."""
+@lru_cache(maxsize=4)
+def _known(tokenizer: Any) -> dict[int, bytes]:
+    return {}
+
+
+def _bytes_of(tokenizer: Any, ids: Sequence[int]) -> list[bytes]:
+    """A token is decoded after a word, as SentencePiece drops the space that opens a text."""
+    known = _known(tokenizer)
+    if new := [token for token in set(ids) if token not in known]:
+        word = tokenizer.encode("a", add_special_tokens=False)
+        pairs = [word, *([*word, token] for token in new)]
+        alone, *texts = tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
+        for token, text in zip(new, texts, strict=True):
+            named = "\ufffd" in text and _named_bytes(tokenizer.convert_ids_to_tokens(token))
+            known[token] = named or text.removeprefix(alone).encode()
+    return [known[token] for token in ids]
+
+
+def _named_bytes(name: str) -> bytes | None:
+    """The bytes that a token's name in the vocabulary stands for, if it is written in bytes."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    word = tokenizer.encode("a", add_special_tokens=False)
-    alone, both = tokenizer.batch_decode([word, [*word, token]], clean_up_tokenization_spaces=False)
-    if "\ufffd" in both:
-        name = tokenizer.convert_ids_to_tokens(token)
-        if byte := re.fullmatch("<0x(..)>", name):  # SentencePiece's name for a byte
-            return bytes.fromhex(byte[1])
-        letters = {letter: value for value, letter in bytes_to_unicode().items()}
-        if set(name) <= letters.keys():  # byte-level BPE has a letter for each
-            return bytes(map(letters.__getitem__, name))
-    return both.removeprefix(alone).encode()
+    if byte := re.fullmatch("<0x(..)>", name):  # SentencePiece's name for a byte
+        return bytes.fromhex(byte[1])
+    letters = {letter: value for value, letter in bytes_to_unicode().items()}  # byte-level BPE's
+    return bytes(map(letters.__getitem__, name)) if set(name) <= letters.keys() else None
 
 
 def _shown(character: bytes) -> str:
@@ -41,14 +52,19 @@ def _shown(character: bytes) -> str:
     return f"⟨{character.hex(' ').upper()}⟩" if "\ufffd" in text else text
 
 
+def _edges(pieces: Sequence[Sized]) -> list[int]:
+    return list(accumulate(map(len, pieces), initial=0))
+
+
 def spell(model: Model, ids: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
     """The text of some ids, and the start and end of the characters that each has a part in."""
-    tokens = [_bytes_of(model.tokenizer, int(token)) for token in ids]
-    characters = _CHARACTER.findall(b"".join(tokens))
+    tokens = _bytes_of(model.tokenizer, list(map(int, ids)))
+    joined, edges = b"".join(tokens), _edges(tokens)
+    if joined.isascii():
+        return joined.decode(), list(pairwise(edges))
+    characters = _CHARACTER.findall(joined)
     shown = list(map(_shown, characters))
-    edges, in_bytes, in_text = (
-        list(accumulate(map(len, pieces), initial=0)) for pieces in (tokens, characters, shown)
-    )
+    in_bytes, in_text = _edges(characters), _edges(shown)
     spans = [
         (in_text[bisect_right(in_bytes, start) - 1], in_text[bisect_left(in_bytes, end)])
         for start, end in pairwise(edges)
