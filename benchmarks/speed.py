@@ -15,7 +15,7 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 import psutil
 import subjects
 import torch
-from calls import public_calls, synthetic_geometry
+from calls import MEASURES, public_calls, synthetic_geometry
 from counts import per_step
 from peers import Batch, batched_svd, patched_cells, run_with_cache
 from timing import measure, shares
@@ -181,6 +181,13 @@ def capture_and_fit(subject, lens):
     table(f"Fit: {' × '.join(map(str, states.shape))}", ours, {"One batched SVD": peer})
 
 
+def measures(subject, lens):
+    wide = pdsf.fit(subject.bridge, subject.many_prompts)
+    shape = " × ".join(map(str, wide.residuals.states.shape))
+    six = measure(lambda: [getattr(wide, name)() for name in MEASURES])
+    table(f"The six main measures with their controls: {shape}", six, {})
+
+
 def imports(subject, lens):
     def load(module):
         return measure(lambda: subprocess.check_call([sys.executable, "-c", f"import {module}"]))
@@ -200,6 +207,7 @@ WORK = {
     "tokens": many_tokens,
     "counts": per_step,
     "fit": capture_and_fit,
+    "measures": measures,
     "calls": public_calls,
     "geometry": synthetic_geometry,
     "import": imports,

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import sys
 import threading
 import time
@@ -11,10 +12,17 @@ from typing import Any
 
 import psutil
 import torch
-from torch.profiler import _ExperimentalConfig, profile
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
 # The operators that multiply or factorise matrices. Attention is listed apart from them.
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "_linear_pointwise", "_linalg_eigh"}
+KERNELS = {
+    "attention": "fmha|flash",
+    "matrix products": "gemm|gemv|nvjet|splitK",
+    "factorisations": "sytrd|syev|stedc|laed|steqr|orm|larf|geqr",
+    "other kernels": "",
+}
 
 
 @dataclass
@@ -71,13 +79,29 @@ def shares(timing):
 
     The profiler slows Python but not the operators, so the whole is the time taken without it.
     """
+    spent = (_kernels if torch.cuda.is_initialized() else _operators)(timing.call)
+    return {name: seconds / timing.warm for name, seconds in spent.most_common(4)}
+
+
+def _operators(call):
     with profile(experimental_config=_ExperimentalConfig(profile_all_threads=True)) as profiled:
-        _seconds(timing.call)
-    threads, on_gpu = defaultdict(Counter), torch.cuda.is_initialized()
+        _seconds(call)
+    threads = defaultdict(Counter)
     for event in profiled.events():
         library, _, name = event.name.partition("::")
         if library in ("aten", "mkldnn"):
-            spent = event.self_device_time_total if on_gpu else event.self_cpu_time_total
-            threads[event.thread]["matrix products" if name in PRODUCTS else name] += spent / 1e6
-    busiest = max(threads.values(), key=Counter.total)
-    return {name: seconds / timing.warm for name, seconds in busiest.most_common(4)}
+            kind = "matrix products" if name in PRODUCTS else name
+            threads[event.thread][kind] += event.self_cpu_time_total / 1e6
+    return max(threads.values(), key=Counter.total)
+
+
+def _kernels(call):
+    """A recorded step calls no operator, so kernels go by their own names."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        _seconds(call)
+    spent = Counter()
+    for event in profiled.profiler.kineto_results.events():
+        if event.device_type() == DeviceType.CUDA:
+            kind = next(kind for kind, names in KERNELS.items() if re.search(names, event.name()))
+            spent[kind] += event.duration_ns() / 1e9
+    return spent
