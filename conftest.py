@@ -69,9 +69,11 @@ def _no_near_ties(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _scorer(request, monkeypatch):
+def _only_real_tests_download(request, monkeypatch):
     if request.node.get_closest_marker("real"):
         monkeypatch.delenv("PDSF_LENS_SCORER")
+    else:
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """`fit`, and the `Lens` that it returns: signatures and docstrings. The work is done below."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +67,7 @@ from pdsf_lens.results.next_token import Effects
 from pdsf_lens.results.scores import Scores
 from pdsf_lens.results.tracking import Tracking
 from pdsf_lens.storage import PathLike
+lazy from pdsf_lens.explorer import explore
 
 StepAnchor = Literal["fixed", "follow"]
 Site = Literal["resid_post", "resid_pre", "resid_mid", "attn_out", "mlp_out"]
@@ -725,8 +724,6 @@ class Lens:
 
         >>> widget = lens.explore("Once upon a time", max_new_tokens=4)
         """
-        from pdsf_lens.explorer import explore
-
         return explore(self, prompt, max_new_tokens=max_new_tokens)
 
     def save(self, path: PathLike, residuals: bool = True) -> Path:

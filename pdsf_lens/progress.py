@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+lazy from IPython.display import DisplayHandle
 
 
 def passing_bar(*args: Any, **options: Any) -> tqdm:
@@ -27,8 +28,6 @@ def widget_bars_removed() -> Iterator[None]:
     if not hasattr(shell, "kernel"):
         yield
         return
-    from IPython.display import DisplayHandle
-
     outputs, publisher = DisplayHandle(), shell.display_pub
 
     def named(message: dict[str, Any]) -> dict[str, Any]:

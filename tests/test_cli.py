@@ -32,7 +32,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _beside_an_earlier_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     Path("pdsf-report.html").write_text(EARLIER)
 

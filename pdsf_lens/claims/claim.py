@@ -1,7 +1,5 @@
 """What a claim is: one effect, the bar that it must pass, and the controls that it must lead."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from pdsf_lens.claims.lenses import Lenses
 from pdsf_lens.edits.combine import Matched
@@ -25,10 +25,9 @@ SLIDER_LAYERS = 6
 DEPTH_TOKENS = 8
 DOSES = (0.05, 0.1, 0.2, 0.4, 0.8)
 FROZEN = "F frozen at the previous token"
-T = TypeVar("T")
 
 
-def once(work: Callable[[Lenses], T]) -> Callable[[Lenses], T]:
+def once[T](work: Callable[[Lenses], T]) -> Callable[[Lenses], T]:
     """Do the work once for a model and a task."""
 
     @wraps(work)
@@ -60,7 +59,7 @@ def generation(lenses: Lenses) -> Generation:
 def _checked_generation(lenses: Lenses) -> Generation:
     baselines = generation(lenses).texts["baseline"]
     refusing, broken = refuses(baselines), degenerate(baselines)
-    if sum(map(max, refusing, broken)) > len(baselines) / 2:
+    if sum(map(max, refusing, broken, strict=True)) > len(baselines) / 2:
         warn(
             f"Of {len(baselines)} unedited outputs, {sum(refusing)} refuse and {sum(broken)} are "
             "loops, garbage or empty, so the claims about behaviour say little. Put an instruction "

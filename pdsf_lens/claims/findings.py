@@ -1,7 +1,5 @@
 """What a task has found: results to draw, trials of the model and of its twin, and verdicts."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field

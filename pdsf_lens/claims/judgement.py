@@ -5,8 +5,6 @@ if it leads that control's effect by a margin. Each of those tests is passed whe
 interval is on the right side, failed when all of it is on the wrong side, and otherwise open.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any

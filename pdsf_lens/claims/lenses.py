@@ -1,7 +1,5 @@
 """A task, and one model's lenses and prompts for it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal

@@ -5,15 +5,13 @@ ratio of such numbers then has a jackknife interval, in which both sides share t
 prompt draws its own random edits, so that interval covers the seeds too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+lazy from scipy.special import stdtrit
 
 from pdsf_lens import storage
 from pdsf_lens.errors import Refusal
@@ -23,7 +21,7 @@ FOLDS, WHOLE = 12, -1
 MIN_GROUPS = 8
 MIN_PROMPTS = 20
 
-Effect: TypeAlias = pd.DataFrame
+type Effect = pd.DataFrame
 """A column per layer. The first row is from all prompts, and each other leaves out one fold."""
 Folds = NDArray[np.int64]
 
@@ -50,8 +48,6 @@ def kept_rows(folds: Folds) -> dict[int, NDArray[np.bool_]]:
 
 def interval(effect: Effect) -> tuple[pd.Series, pd.Series]:
     """By layer: the value, and the reach of its 90% interval. Each end is a test at 5%."""
-    from scipy.special import stdtrit  # slow to import
-
     refits, spare = effect.iloc[1:], len(effect) - 2
     return effect.iloc[0], stdtrit(spare, 0.95) * np.sqrt(spare * refits.var(ddof=0))
 

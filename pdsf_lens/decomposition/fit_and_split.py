@@ -15,8 +15,6 @@ The bases are shared by all prompts, but u is not. So the exact method first til
 from the prompt's u (`tilt.py`), which makes the four parts orthogonal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """All that differs between the methods "exact" and "paper"."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 

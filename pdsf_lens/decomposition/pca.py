@@ -4,8 +4,6 @@ Axes come from the smaller of the Gram and covariance matrices, in float64: for 
 that costs n·d·min(n, d) and one symmetric eigendecomposition of size min(n, d).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The bins: their names, their fitted bases, their ranks, and the share that chance gives them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -7,8 +7,6 @@ For D, v is the prompt's anchor. Each later bin takes the w of the one before as
 has rank one, so a prompt keeps the vectors a and g, and never a basis of its own.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -9,11 +9,11 @@ from functools import partial
 from traceback import walk_tb
 from types import TracebackType
 
+lazy from IPython import get_ipython
+
 
 def last_frames(count: int) -> list[str]:
     """The error that IPython is reporting, with only this many of its innermost frames."""
-    from IPython import get_ipython
-
     error, frames = sys.last_value, sys.last_traceback
     for _ in range(len(list(walk_tb(frames))) - count):
         frames = frames and frames.tb_next

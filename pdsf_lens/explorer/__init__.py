@@ -1,11 +1,8 @@
 """A notebook widget to try edits on one prompt. Importing this does not import ipywidgets."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from pdsf_lens.explorer.widget import Explorer
+lazy from pdsf_lens.explorer.widget import Explorer
 
 __all__ = ["explore"]
 
@@ -27,8 +24,6 @@ def explore(lens: Any, prompt: str | None = None, *, max_new_tokens: int = 24) -
             "The explorer needs anywidget, which the `widgets` extra brings. In the project's "
             'folder, run: pip install ".[widgets]"'
         ) from error
-    from pdsf_lens.explorer.widget import Explorer
-
     if prompt is None:
         fitted = lens._fit.residuals.prompts
         prompt = fitted[0] if fitted else "Once upon a time"

@@ -1,7 +1,5 @@
 """Anchors: the token that each prompt is viewed from, and that token's direction."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field

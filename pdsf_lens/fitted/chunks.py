@@ -6,13 +6,10 @@ faster with a layer per core than with all cores per layer.
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-
-T = TypeVar("T")
 
 # Numbers in one chunk of layers: on a CPU what stays in the processor's cache, else 1 GB.
 CHUNK = {"cpu": 3 * 2**17, "accelerator": 2**27}
@@ -22,7 +19,7 @@ SMALL = 512
 MAX_THREADS = 8
 
 
-def over_chunks(
+def over_chunks[T](
     work: Callable[[Sequence[int]], T], blocks: Sequence[int], states: Float[Tensor, "layer n d"]
 ) -> Iterator[T]:
     """Run `work` on the blocks, in as many chunks as keep each one's states small."""

@@ -1,7 +1,5 @@
 """A fit: residuals, and the bases that were found in them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace

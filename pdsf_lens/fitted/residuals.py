@@ -1,7 +1,5 @@
 """Captured states with their anchors and labels: all that geometry needs from a model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
 from functools import cached_property

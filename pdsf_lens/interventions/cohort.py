@@ -94,10 +94,10 @@ class Cohort:
             members, offsets = self._covered(edit)
             needed[members, offsets - 1] |= edit.anchor != "last"
         anchors = self.anchors[:, None].repeat(1, self.reach + 1, 1)
-        members, columns = needed[:, :-1].nonzero()
+        members, columns = torch.from_numpy(needed[:, :-1]).nonzero().T
         if len(members):
             final = self._clean(call.prompts[self.prompts], 0, 1)[call.model.top][members, columns]
-            texts = [call.prompts.texts[p] for p in self.prompts[members]]
+            texts = [call.prompts.texts[p] for p in self.prompts[members.numpy()]]
             anchors[members, columns] = anchors_of(call.live.fit, call.model, final, texts)
         return anchors
 

@@ -65,7 +65,7 @@ class EditHook:
     def pushes(self) -> NDArray[np.float32]:
         """‖new − state‖/‖state‖ by row and step, averaged over the edited layers and positions."""
         pushes = self._pushes.cpu().numpy()
-        for row, step in np.argwhere(~np.isfinite(pushes))[:1]:
+        for row, step in np.argwhere(~np.isfinite(pushes))[:1].tolist():
             raise self._non_finite(row, step)
         counts, n = np.ones((len(pushes), 1), np.float32), len(self._batch)
         for index, arm in self._arms.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +20,6 @@ from pdsf_lens.models.engine.streams import Batch, each_batch
 from pdsf_lens.models.tokenizing import Ids
 from pdsf_lens.positions import positions_in
 from pdsf_lens.prompts import PromptSet
-
-T = TypeVar("T")
 
 
 class EditingCall:
@@ -59,7 +57,7 @@ class EditingCall:
         """Each prompt's number of tokens."""
         return torch.tensor(list(map(len, self.ids)), device=self.model.device)
 
-    def each_batch(
+    def each_batch[T](
         self, work: Callable[[Batch, Anchors], T], title: str, copies: int
     ) -> Iterator[tuple[Indices, T]]:
         """Run `work` on anchored batches that leave room for `copies` rows of each prompt."""

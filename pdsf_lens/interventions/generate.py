@@ -97,8 +97,8 @@ def _outputs(
     stops = set(stop_tokens(model))
     spelt = [[spell(model, [t for t in ids if t not in stops]) for ids in rows] for rows in tokens]
     texts = [[text for text, _ in rows] for rows in spelt]
-    first = [list(map(_first_difference, rows, tokens[0])) for rows in tokens]
-    marks = [list(map(_mark, *rows)) for rows in zip(spelt, first, strict=True)]
+    first = [list(map(_first_difference, rows, tokens[0], strict=True)) for rows in tokens]
+    marks = [list(map(_mark, *rows, strict=True)) for rows in zip(spelt, first, strict=True)]
     frame: pd.DataFrame = comparison_frame(
         arms,
         np.arange(len(prompts)),

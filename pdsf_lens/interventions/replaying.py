@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -25,7 +24,6 @@ from pdsf_lens.models.engine.streams import Batch
 
 # Batches leave room for this many arms of one layer. More share a pass only where room is left.
 ARMS_AT_ONCE = 6
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ def _turns(call: EditingCall, arms: Sequence[Arm], baseline: Baseline) -> list[I
     return turns
 
 
-def replay_arms(
+def replay_arms[T](
     call: EditingCall,
     arms: Sequence[Arm],
     keep: Callable[[ReplayedArms], T],

@@ -1,7 +1,5 @@
 """A fit with its model, which supplies new prompts' states and anchors, and F-dynamic."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -1,10 +1,9 @@
 """What a measure is given: a few layers' states with their labels, and the steps of their fit."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import torch
@@ -18,20 +17,6 @@ from pdsf_lens.decomposition.subspaces import PARTS, Subspaces
 from pdsf_lens.decomposition.vectors import NOISE, dot
 from pdsf_lens.errors import Refusal
 from pdsf_lens.fitted.fit import Fit
-
-T = TypeVar("T")
-
-
-class lazy(Generic[T]):
-    """`cached_property` without the lock that all instances share on Python 3.11."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 @dataclass(frozen=True)
@@ -102,40 +87,40 @@ class Cloud:
         """The four parts, and the user's named directions."""
         return (*PARTS, *self.own_bins)
 
-    @lazy
+    @cached_property
     def rest(self) -> pdsf.States:
         """X, in float64."""
         return pdsf.without_anchors(self.states, self.anchors)
 
-    @lazy
+    @cached_property
     def axes(self) -> Axes:
         """The principal axes of X."""
         return self._origin.axes.over(self.rest) if self.carried else Axes.of(self.rest)
 
-    @lazy
+    @cached_property
     def ranks(self) -> dict[str, Int[Tensor, "layer"]]:
         """The ranks of D, S and F-topK."""
         if self.carried:
             return {bin: rank_of(basis) for bin, basis in self.carried.items()}
         return pdsf.choose_ranks(self.axes, self.whole.ranks if self.whole else self.fixed)
 
-    @lazy
+    @cached_property
     def bases(self) -> pdsf.Bases:
         """The padded bases of D, S and F-topK, in float64."""
         return self.carried or pdsf.cut_axes(self.axes, self.ranks)
 
-    @lazy
+    @cached_property
     def subspaces(self) -> Subspaces:
         """The result of the fit."""
         mean, anchored = self.states.mean(dim=1), bool(self.anchors.any())
         return Subspaces(self.bases, mean, self.method, anchored, own=self.own_bins)
 
-    @lazy
+    @cached_property
     def parts(self) -> pdsf.Parts:
         """The states, split."""
         return pdsf.split(self.states, self.subspaces, self.anchors)
 
-    @lazy
+    @cached_property
     def unanchored(self) -> Cloud:
         """The same states cut to the same ranks by plain PCA, with no anchor removed."""
         plain = replace(self, anchors=torch.zeros_like(self.anchors), whole=self)
@@ -146,17 +131,17 @@ class Cloud:
             plain, origin=origin, carried={b: v.to(self.rest) for b, v in origin.bases.items()}
         )
 
-    @lazy
+    @cached_property
     def plain_axes(self) -> Axes:
         """The principal axes of the states themselves."""
         return Axes.of(self.states)
 
-    @lazy
+    @cached_property
     def anchor_axes(self) -> Axes:
         """The principal axes of the P parts."""
         return Axes.of(dot(self.states, self.anchors).double() * self.anchors)
 
-    @lazy
+    @cached_property
     def pooled_rank(self) -> Int[Tensor, "layer"]:
         """The participation ratio of the P parts, rounded."""
         if self.whole:
@@ -164,7 +149,7 @@ class Cloud:
         axes = self.anchor_axes
         return rounded_ratio(axes.variances, 1, len(self)).clamp_max(axes.rank)
 
-    @lazy
+    @cached_property
     def pooled(self) -> Float[Tensor, "layer d_model rank"]:
         """Pooled P: the main axes of the P parts."""
         return self.anchor_axes.basis(self.pooled_rank)

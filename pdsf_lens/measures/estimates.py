@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+lazy from scipy.special import stdtrit
 
 from pdsf_lens.arguments import SEED, check_seed, whole_number
 from pdsf_lens.decomposition.draws import generator, permutation
@@ -98,8 +99,6 @@ def jackknife(
     formula: Callable[[Cloud], Table], cloud: Cloud, seed: int, bounds: tuple[float, float]
 ) -> Curves:
     """The observed values, with 95% intervals from refits that each omit a tenth of the prompts."""
-    from scipy.special import stdtrit  # slow to import, and only intervals need it
-
     prompts, owners = cloud.owners.cpu().unique(return_inverse=True)
     table, folds = formula(cloud), min(FOLDS, len(prompts))
     fold = permutation(generator(seed, "folds"), len(prompts))[owners] % folds

@@ -1,7 +1,5 @@
 """Where the user's own vectors lie among the bins."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +7,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+lazy from scipy.special import betaincinv
 
 from pdsf_lens.arguments import Layers, as_floats
 from pdsf_lens.decomposition.fit_and_split import split
@@ -70,8 +69,6 @@ def _shares(
 
 def _by_chance(fitted: Subspaces, bin: str) -> Estimate:
     """A random direction's share of a subspace has a beta distribution."""
-    from scipy.special import betaincinv  # slow to import
-
     share, width = present(fitted.chance(bin)).cpu(), fitted.d_model - fitted.method.centred
     inside, outside = share.numpy() * width / 2, (1 - share.numpy()) * width / 2
     low, high = (torch.from_numpy(betaincinv(inside, outside, q)) for q in (0.025, 0.975))

@@ -1,7 +1,5 @@
 """What the bins are, shown on one state: the picture that opens a report."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import pandas as pd

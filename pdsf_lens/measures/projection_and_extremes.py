@@ -1,7 +1,5 @@
 """Where each fitted prompt lies along the bins' axes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The parts of one state, read as tokens."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

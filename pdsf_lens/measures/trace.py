@@ -1,7 +1,5 @@
 """Each bin's share of the state at every token of one text."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

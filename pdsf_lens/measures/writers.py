@@ -1,7 +1,5 @@
 """Which heads and MLPs write each bin."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

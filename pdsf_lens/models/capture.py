@@ -60,9 +60,10 @@ def capture_positions(
         prompts, states = wanted[batch], dict[int, Tensor]()
         rows = np.repeat(np.arange(len(prompts)), counts[prompts])
         columns = np.concatenate([positions[p] - len(ids[p]) for p in prompts.tolist()])
+        places = torch.from_numpy(np.stack([rows, columns]))
 
         def keep(layer: int, resid: Resid) -> Resid:
-            states[layer] = resid[rows, columns].to(model.device, torch.float32)
+            states[layer] = resid[*places].to(model.device, torch.float32)
             return resid
 
         taps = {layer: partial(keep, layer) for layer in {*layers, model.top}}

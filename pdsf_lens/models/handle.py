@@ -12,6 +12,8 @@ from torch.backends import cuda
 from pdsf_lens.models.adapter import Model
 from pdsf_lens.models.fast.choice import choose
 from pdsf_lens.models.sites import POST
+lazy from pdsf_lens.models.bridged import Bridged
+lazy from pdsf_lens.models.hooked import Hooked
 
 _TURNS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -21,12 +23,8 @@ def wrap(model: Any, site: str = POST) -> Model:
     inner = getattr(model, "_modules", {}).get("_orig_mod", model)  # inside `torch.compile`
     classes = {cls.__name__ for cls in type(inner).__mro__}
     if "HookedTransformer" in classes:
-        from pdsf_lens.models.hooked import Hooked
-
         return Hooked(model, site)
     if "TransformerBridge" in classes:
-        from pdsf_lens.models.bridged import Bridged
-
         return Bridged(model, site)
     raise TypeError(
         f"Unsupported model: expected a HookedTransformer or a TransformerBridge, got "

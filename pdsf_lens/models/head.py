@@ -1,21 +1,17 @@
 """The unembedding as directions in the residual stream."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+lazy from accelerate.utils import align_module_device
 
 from pdsf_lens.models.modules import without_hooks
-
-if TYPE_CHECKING:
-    from pdsf_lens.models.adapter import Model
+lazy from pdsf_lens.models.adapter import Model
 
 # Rows per slice of the unembedding, so that a float32 copy of all of it never exists.
 VOCAB_SLICE = 16384
@@ -39,8 +35,6 @@ class Head:
     @contextmanager
     def _weights(self) -> Iterator[Float[Tensor, "d_vocab d_model"]]:
         """The unembedding's rows, fetched from disk for the moment if they were offloaded."""
-        from accelerate.utils import align_module_device
-
         outer = self.model.unembedding
         with torch.no_grad(), align_module_device(getattr(outer, "original_component", outer)):
             yield (outer.W_U.T if hasattr(outer, "W_U") else outer.weight).detach()

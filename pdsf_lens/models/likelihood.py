@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+lazy from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pdsf_lens.models.fast.kernels import matmuls
 from pdsf_lens.models.loading import name_and_revision, no_bars_left
@@ -25,8 +26,6 @@ def scorer_name() -> str:
 
 @cache
 def _load(name: str) -> tuple[Any, Any]:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     place, revision = name_and_revision(name)
     try:
         with no_bars_left():

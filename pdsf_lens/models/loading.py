@@ -13,6 +13,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+lazy from transformer_lens.model_bridge import TransformerBridge
+lazy from transformer_lens.model_bridge.sources import transformers as source
+lazy from transformers import BitsAndBytesConfig
+lazy from transformers.utils import cached_file
+lazy from transformers.utils.logging import is_progress_bar_enabled, set_tqdm_hook
 
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.adapter import EIGHT_BIT
@@ -111,7 +116,6 @@ def hub_access(token: str | None, local_files_only: bool) -> Iterator[None]:
 @contextmanager
 def no_bars_left() -> Iterator[None]:
     """The bars of Transformers and of the Hub's downloads are gone from a notebook afterwards."""
-    from transformers.utils.logging import is_progress_bar_enabled, set_tqdm_hook
 
     def bar(usual: Any, args: Any, options: Any) -> Any:
         return (passing_bar if is_progress_bar_enabled() else usual)(*args, **options)
@@ -136,8 +140,6 @@ def _nothing_installed() -> Any:
 
 
 def _settings(name: str, file: str, revision: str | None) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
     try:
         return json.loads(Path(cached_file(name, file, revision=revision)).read_bytes())
     except OSError:  # there is no such file; loading the model names any other trouble
@@ -159,8 +161,6 @@ def _needs(package: str, extra: str) -> Any:
 def _four_bit(config: Any, dtype: torch.dtype) -> Any:
     if config is None:
         return None
-    from transformers import BitsAndBytesConfig
-
     if isinstance(config, str) and config != "4bit":
         raise Refusal(f'Unknown quantization_config {config!r}. Give "4bit" or a configuration.')
     if isinstance(config, str | Mapping):
@@ -175,7 +175,6 @@ def _four_bit(config: Any, dtype: torch.dtype) -> Any:
 
 def _weights_loader(quantization: Any, adapter: str | None) -> Any:
     """What the bridge loads the Transformers model with, before it wraps the modules."""
-    from transformer_lens.model_bridge.sources import transformers as source
 
     def from_pretrained(name: str, **options: Any) -> Any:
         config = options["config"]
@@ -208,8 +207,6 @@ def _weights_loader(quantization: Any, adapter: str | None) -> Any:
 
 def _loader(hooked: bool) -> Any:
     if not hooked:
-        from transformer_lens.model_bridge import TransformerBridge
-
         return TransformerBridge.boot_transformers
     try:
         from transformer_lens import HookedTransformer

@@ -1,7 +1,5 @@
 """Finding a model's weights and loading them, with one line for each way that this fails."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import re

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+lazy from transformer_lens.hook_points import HookPoint
 
 
 def replica(module: nn.Module, children: Mapping[str, nn.Module | None]) -> Any:
@@ -35,8 +36,6 @@ def takes_a_hooks_place(name: str, module: nn.Module) -> bool:
 
 def without_hooks(module: nn.Module) -> Any:
     """A replica of a whole tree in which no hook fires, and no module takes a hook's place."""
-    from transformer_lens.hook_points import HookPoint
-
     copies: dict[nn.Module, Any] = {}
 
     def copied(value: Any, name: Any = "") -> Any:

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+lazy import huggingface_hub as hub
+
 from pdsf_lens.models.weights import Fingerprint
 
 
@@ -22,8 +24,6 @@ ORIGINS: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
 
 def commit_of(repository: str | None, revision: str | None) -> str | None:
     """The commit that this revision of a repository means in the cache; None for a folder."""
-    import huggingface_hub as hub
-
     if not repository or Path(repository).exists():
         return None
     config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)

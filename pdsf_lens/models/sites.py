@@ -1,18 +1,13 @@
 """The places in a block at which states are read and edited."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.taps import Resid, tapped
-
-if TYPE_CHECKING:
-    from pdsf_lens.models.adapter import Model
+lazy from pdsf_lens.models.adapter import Model
 
 POST = "resid_post"
 SITES = (POST, "resid_pre", "resid_mid", "attn_out", "mlp_out")

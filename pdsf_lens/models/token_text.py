@@ -11,6 +11,8 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
+lazy from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from pdsf_lens.models.adapter import Model
 
 # The bytes of one character in UTF-8, or as many of them as there are.
@@ -39,8 +41,6 @@ def _bytes_of(tokenizer: Any, ids: Sequence[int]) -> list[bytes]:
 
 def _named_bytes(name: str) -> bytes | None:
     """The bytes that a token's name in the vocabulary stands for, if it is written in bytes."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
     if byte := re.fullmatch("<0x(..)>", name):  # SentencePiece's name for a byte
         return bytes.fromhex(byte[1])
     letters = {letter: value for value, letter in bytes_to_unicode().items()}  # byte-level BPE's

@@ -1,12 +1,9 @@
 """Between text and tokens: chat templates, BOS, padding and stop tokens."""
 
-from __future__ import annotations
-
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Any, Literal
 
 import numpy as np
@@ -98,14 +95,13 @@ class Encoding:
         others = PromptSet.from_messages(
             [*takewhile(lambda turn: turn["role"] == "system", chat), STAND_IN] for chat in chats
         )
-        return [
-            len(commonprefix(pair)) for pair in zip(ids, self.encode(model, others), strict=True)
-        ]
+        return list(map(shared_opening, zip(ids, self.encode(model, others), strict=True)))
 
     def continuing(self, model: Model, prompts: PromptSet, texts: Sequence[str]) -> list[Ids]:
         """Each text's tokens after its prompt, or alone if one would straddle the join."""
         before = self.rendered(model, prompts)
-        own, joined = _ids(model, before), _ids(model, list(map(operator.add, before, texts)))
+        own = _ids(model, before)
+        joined = _ids(model, list(map(operator.add, before, texts, strict=True)))
         return [
             tuple(both[len(first) :] if both[: len(first)] == first else _ids(model, [text])[0])
             for first, both, text in zip(own, joined, texts, strict=True)
@@ -140,6 +136,12 @@ class Encoding:
 
 def _ids(model: Model, texts: list[str]) -> list[list[int]]:
     return model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def shared_opening(rows: Iterable[Ids]) -> int:
+    """How many tokens all the rows begin with."""
+    columns = zip(*rows, strict=False)
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
 def pad(model: Model, ids: Sequence[Ids]) -> tuple[Int[Tensor, "row pos"], Bool[Tensor, "row pos"]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import torch
+lazy from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from pdsf_lens.errors import Refusal
 from pdsf_lens.models.handle import wrap
@@ -59,8 +60,6 @@ def _hooked(kind: Any, cfg: Any, tokenizer: Any, device: torch.device) -> Any:
 def _bridged(
     kind: Any, config: Any, tokenizer: Any, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    from transformer_lens.model_bridge.sources import build_bridge_from_module
-
     with device:
         inner = kind._from_config(deepcopy(config), dtype=dtype).eval()
     options = {"hf_config": inner.config, "tokenizer": tokenizer, "model_name": "untrained twin"}

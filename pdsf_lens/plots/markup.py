@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import pandas as pd
+lazy import jinja2
 
 from .style import lines_for
 
@@ -15,8 +16,6 @@ MAX_TABLE_ROWS = 60
 
 @cache
 def _templates() -> Any:
-    import jinja2  # only displays need it
-
     loader = jinja2.PackageLoader("pdsf_lens.plots")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     # Every line break shows, and a run of them takes one line.

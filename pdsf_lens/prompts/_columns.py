@@ -173,7 +173,7 @@ def _with_other_parts(
         # Beside plain prompts, a `system` such as "gpt-4" names a system.
         names = not chat and all(re.fullmatch(r"[!-~]+", str(cell)) for cell, _ in pairs)
         if _name(column) in SYSTEM_NAMES and not names:
-            prompts = list(map(_with_system, _checked(column), prompts))
+            prompts = list(map(_with_system, _checked(column), prompts, strict=True))
         else:
             left_out.append(column)
     if left_out:

@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import pandas as pd
+lazy from bs4 import UnicodeDammit
+lazy from openpyxl import load_workbook
+lazy from pyarrow import ArrowInvalid, parquet
 
 from pdsf_lens.errors import Refusal
 
@@ -86,8 +89,6 @@ def _check_options(
 
 def _content(path: Path) -> str:
     """Return the file's text, with no byte-order mark and every line ending as a newline."""
-    from bs4 import UnicodeDammit
-
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     check_size(len(data), "The file")  # a pipe has no size until it is read
@@ -144,8 +145,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read_parquet(path: Path, text: str | None) -> pd.DataFrame:
-    from pyarrow import ArrowInvalid, parquet
-
     try:
         about = parquet.read_metadata(path)
         check_table(about.num_rows, about.num_rows * about.num_columns)
@@ -177,8 +176,6 @@ def _read_workbook(
 
 def _sheets(path: Path, sheet: str | None) -> Iterator[tuple[str, list[Row]]]:
     """Yield the rows of the named sheet, or of every visible one."""
-    from openpyxl import load_workbook
-
     file = io.BytesIO(path.read_bytes())
     results, formulas = (load_workbook(file, read_only=True, data_only=d) for d in (True, False))
     if sheet not in (None, *results.sheetnames):
@@ -189,7 +186,8 @@ def _sheets(path: Path, sheet: str | None) -> Iterator[tuple[str, list[Row]]]:
             page.reset_dimensions()
             source.reset_dimensions()
             pairs = enumerate(zip(page.rows, source.rows, strict=True), start=1)
-            yield page.title, filled_rows(Row(at, list(map(_shown, *pair))) for at, pair in pairs)
+            rows = (Row(at, list(map(_shown, *pair, strict=False))) for at, pair in pairs)
+            yield page.title, filled_rows(rows)
 
 
 def _shown(cell: Any, source: Any) -> str:

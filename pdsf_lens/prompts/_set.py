@@ -1,7 +1,5 @@
 """`PromptSet`: prompts in a fixed order, with optional groups and factors."""
 
-from __future__ import annotations
-
 import html
 import operator
 import os
@@ -9,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, SupportsIndex, TypeAlias, overload
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 import pandas as pd
@@ -315,7 +313,7 @@ class PromptSet:
         return self.from_messages(messages, groups, factors=factors, name=self.name)
 
 
-Prompts: TypeAlias = PromptSet | str | Iterable[str]
+type Prompts = PromptSet | str | Iterable[str]
 """What works wherever a set does: a `PromptSet`, a string, strings or a Hugging Face `Dataset`."""
 
 

@@ -1,7 +1,5 @@
 """Generated texts beside their baselines, and what kind of change each shows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

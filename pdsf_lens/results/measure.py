@@ -1,7 +1,5 @@
 """The results of measures, and the captions that they are shown with."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+lazy from scipy.stats import binomtest
 
 Array = NDArray[np.float64]
 RESAMPLES = 999
@@ -48,8 +49,6 @@ def resampled_mean(by_prompt: Array) -> Array:
 
 def wilson(share: float, count: int) -> tuple[float, float]:
     """Wilson's 95% interval. A mean over seeds can lie between two whole counts, and so does it."""
-    from scipy.stats import binomtest  # slow to import
-
     if count == 0:
         return np.nan, np.nan
     hits = round(share * count, 9)
@@ -76,7 +75,5 @@ def mean_curves(frame: pd.DataFrame, by: list[str], x: str, value: str) -> pd.Da
 
 def sign_test(differences: Array) -> float:
     """The two-sided p-value that differences are as often above zero as below."""
-    from scipy.stats import binomtest
-
     above, below = int((differences > 0).sum()), int((differences < 0).sum())
     return float(binomtest(above, above + below).pvalue) if above + below else 1.0

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from pdsf_lens.models.adapter import Model
 
 Indices = NDArray[np.int64]
-T = TypeVar("T")
 
 # A CPU is as fast at a few hundred rows as at any more, and these fit in about this much.
 CPU_BYTES = 2**31
@@ -65,7 +64,9 @@ def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "CPUAllocator" in str(error)
 
 
-def in_batches(batches: list[Indices], work: Callable[[Indices], T]) -> Iterator[tuple[Indices, T]]:
+def in_batches[T](
+    batches: list[Indices], work: Callable[[Indices], T]
+) -> Iterator[tuple[Indices, T]]:
     """Run `work` on each batch. When memory runs out, that batch and all later ones are halved."""
     waiting = deque(batches)
     while waiting:

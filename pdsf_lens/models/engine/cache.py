@@ -1,7 +1,5 @@
 """One key-value cache for both model classes, written in place and cheap to fork."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 from itertools import chain
 from typing import Protocol

@@ -1,7 +1,5 @@
 """What a callback is told about the pass that it runs in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial

@@ -43,7 +43,8 @@ class Stairs:
         batch, steps = baseline.batch, baseline.decoded.tokens.shape[1]
         starts = np.unique(entries).tolist()
         for entry, last in zip(starts, [*starts[1:], batch.model.n_layers - 1], strict=True):
-            prompts = torch.arange(np.sum(entries <= entry), device=batch.model.device) % len(batch)
+            joined = int(np.sum(entries <= entry))
+            prompts = torch.arange(joined, device=batch.model.device) % len(batch)
             stream = batch.fork(prompts, steps, reread, range(entry + 1, last + 1))
             self._stairs.append(_Stair(entry, last, stream))
         self.drop_share = max(stair.stream.drop_share for stair in self._stairs)

@@ -1,10 +1,8 @@
 """Prompts that have been read once, and the streams of rows that continue them."""
 
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,14 +21,13 @@ from pdsf_lens.models.engine.batching import (
 )
 from pdsf_lens.models.engine.cache import Cache, KeyValues
 from pdsf_lens.models.taps import KnownResid, Resid, Taps
-from pdsf_lens.models.tokenizing import Ids, pad
+from pdsf_lens.models.tokenizing import Ids, pad, shared_opening
 from pdsf_lens.progress import progress
 
 # A shorter shared opening saves less than its own pass costs.
 MIN_OPENING = 8
 # Attention kernels pad a mask whose width is no multiple of this, at every layer.
 ALIGNMENT = 16
-T = TypeVar("T")
 
 
 @dataclass
@@ -127,7 +124,7 @@ class BatchReader:
 
     def __init__(self, model: Model, ids: Sequence[Ids], *, continued: bool = False) -> None:
         self.model, self.ids, self._continued = model, ids, continued
-        shared = len(os.path.commonprefix([row[:-1] for row in ids]))
+        shared = shared_opening(row[:-1] for row in ids)
         pays = len(ids) > 1 and shared >= MIN_OPENING and not model.past_switch(max(map(len, ids)))
         self.shared = shared if pays and model.shortcuts.share_passes else 0
         self._opening = KeyValues(self.shared)
@@ -143,7 +140,7 @@ class BatchReader:
             end = cache.length + columns.shape[1]
             self.model.run(columns, mask[:, :end], cache, taps if end == mask.shape[1] else {})
 
-    def each(
+    def each[T](
         self,
         work: Callable[[Batch], T],
         limit: Callable[[int], int],
@@ -194,7 +191,7 @@ class BatchReader:
         return Batch(model, prompts, tokens, mask, cache, states, tick)
 
 
-def each_batch(
+def each_batch[T](
     model: Model,
     ids: Sequence[Ids],
     steps: int | Sequence[Ids],

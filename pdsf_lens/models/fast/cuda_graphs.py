@@ -8,8 +8,6 @@ Shapes are fixed by reading the whole cache at every step. The new token is alwa
 and the columns that are not yet filled are masked, as padding is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain

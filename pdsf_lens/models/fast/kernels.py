@@ -63,7 +63,7 @@ def _in_pieces(weight: Weight, bias: Tensor | None) -> Kernel:
         return _by_slices(weight, bias)
     even = d_out - d_out % SLICE  # an odd vocabulary leaves only a short piece that has no slices
     edges = sorted({*range(0, even, size), even, d_out})
-    spans = list(map(slice, edges, edges[1:]))
+    spans = list(map(slice, edges, edges[1:], strict=False))
     pieces = [_by_slices(weight[span], bias if bias is None else bias[span]) for span in spans]
 
     def kernel(x: Tensor) -> Tensor:
