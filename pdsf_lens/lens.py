@@ -1,5 +1,7 @@
 """`fit`, and the `Lens` that it returns: signatures and docstrings. The work is done below."""
 
+from __future__ import annotations  # so that `help` shows short names, as they are written
+
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
