@@ -79,18 +79,14 @@ def _by_slices(weight: Weight, bias: Tensor | None) -> Kernel:
     (d_out, d_in), threads = weight.shape, torch.get_num_threads()
     count = math.gcd(d_out, 2 ** (max(threads, d_out // SLICE) - 1).bit_length())
     slices, by_rows = weight.view(count, -1, d_in), weight.stride(1) == 1
-    aligned = weight.data_ptr() % 16 == 0  # which gpt2's weights are not, as they lie in its file
     # Where each input's weights lie together, so do those of a slice of the inputs.
     bands = slices if by_rows else weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
 
     def kernel(x: Tensor) -> Tensor:
         x, n = x.contiguous(), x.numel() // d_in
-        if n > VERY_FEW_ROWS or (by_rows and not aligned):
+        if by_rows or n > VERY_FEW_ROWS:
             rows = x.as_strided((count, n, d_in), (0, d_in, 1))
             found = torch.bmm(rows, slices.mT).transpose(0, 1)
-        elif by_rows:
-            found = torch.bmm(slices, x.as_strided((count, d_in, n), (0, 1, d_in)))
-            found = found if n == 1 else found.permute(2, 0, 1)
         else:
             found = torch.bmm(x.view(n, len(bands), -1).transpose(0, 1), bands).sum(dim=0)
         found = found.contiguous().view(*x.shape[:-1], d_out)
