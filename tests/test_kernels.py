@@ -1,11 +1,12 @@
-"""Every kernel for a linear layer gives the product in float64, to rounding."""
+"""Every kernel gives what its formula does in float64, to rounding."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from pdsf_lens.models.fast import kernels
+from pdsf_lens.models.fast import fusing, kernels
 
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -42,3 +43,12 @@ def test_a_kernel_gives_the_product(layout, d_out, d_in, batch, threads, biased,
     expected = x.double() @ weight.double().T + bias * biased
     torch.testing.assert_close(found, expected.float(), atol=2e-5, rtol=1e-5)
     assert found.is_contiguous()
+
+
+@pytest.mark.parametrize("size", [0, 1e-4, 1e-3, 1, 1e6])  # at 1e-3, epsilon counts as much as x
+def test_a_fused_norm_gives_the_formula(size):
+    generator, norm = torch.Generator().manual_seed(0), LlamaRMSNorm(24, eps=1e-6)
+    norm.weight.data.normal_(generator=generator)
+    x = size * torch.randn(3, 5, 24, generator=generator).double()
+    expected = norm.weight * x / (x.square().mean(dim=-1, keepdim=True) + 1e-6).sqrt()
+    torch.testing.assert_close(fusing.fused(norm)(x.float()), expected.float())

@@ -30,12 +30,27 @@ def _is_rms_norm(module: nn.Module) -> bool:
     return own is not None and (own.co_code, own.co_names) == (llamas.co_code, llamas.co_names)
 
 
+class _CpuNorm(nn.Module):
+    """An RMS norm in four operators, which on a CPU is faster than torch's own."""
+
+    def __init__(self, weight: Float[Tensor, "d"], eps: float) -> None:
+        super().__init__()
+        root = weight.shape[-1] ** 0.5
+        vars(self).update(weight=weight, _gain=weight * root, _floor=torch.tensor(eps**0.5 * root))
+
+    def __call__(self, x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor)
+        return (x / lengths).mul_(self._gain)
+
+
 def fused(module: Any) -> nn.Module | None:
-    """Torch's single operator for a module that spells out the same formula, if there is one."""
+    """A module that computes the same formula in fewer operators, if there is one."""
     if type(module) is NewGELUActivation:
         return nn.GELU(approximate="tanh")
     if not _is_rms_norm(module):
         return None
+    if module.weight.is_cpu and module.weight.dtype == torch.float32:
+        return _CpuNorm(module.weight, module.variance_epsilon)
     norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon, elementwise_affine=False)
     norm._parameters["weight"] = module.weight
     return norm

@@ -78,7 +78,7 @@ def _in_pieces(weight: Weight, bias: Tensor | None) -> Kernel:
 def _by_slices(weight: Weight, bias: Tensor | None) -> Kernel:
     (d_out, d_in), threads = weight.shape, torch.get_num_threads()
     count = math.gcd(d_out, 2 ** (max(threads, d_out // SLICE) - 1).bit_length())
-    slices, by_rows = weight.view(count, -1, d_in), weight.stride(1) == 1
+    slices, by_rows = weight.view(count, -1, d_in).mT, weight.stride(1) == 1
     # Where each input's weights lie together, so do those of a slice of the inputs.
     bands = slices if by_rows else weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
 
@@ -86,7 +86,7 @@ def _by_slices(weight: Weight, bias: Tensor | None) -> Kernel:
         x, n = x.contiguous(), x.numel() // d_in
         if by_rows or n > VERY_FEW_ROWS:
             rows = x.as_strided((count, n, d_in), (0, d_in, 1))
-            found = torch.bmm(rows, slices.mT).transpose(0, 1)
+            found = torch.bmm(rows, slices).transpose(0, 1)
         else:
             found = torch.bmm(x.view(n, len(bands), -1).transpose(0, 1), bands).sum(dim=0)
         found = found.contiguous().view(*x.shape[:-1], d_out)
