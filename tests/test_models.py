@@ -122,8 +122,8 @@ def test_a_model_partly_on_disk_gives_the_same_tokens(offloaded, prompts, tmp_pa
     spread = pdsf.load(folder, device_map=places, offload_folder=str(tmp_path / "offload"))
     assert any(p.is_meta for p in spread.parameters())
     a, b = (pdsf.fit(model, prompts) for model in (pdsf.load(folder, device="cpu"), spread))
-    assert a.generate(prompts[:4], **STEPS).tokens == b.generate(prompts[:4], **STEPS).tokens
-    maps = [lens.divergence(prompts[:4], **STEPS).frame["steps_observed"] for lens in (a, b)]
+    assert a.generate(prompts[4:8], **STEPS).tokens == b.generate(prompts[4:8], **STEPS).tokens
+    maps = [lens.divergence(prompts[4:8], **STEPS).frame["steps_observed"] for lens in (a, b)]
     assert maps[0].equals(maps[1])
 
 

@@ -214,7 +214,8 @@ def test_geometry_survives_a_generation_too_long_for_the_context(model, prompts)
 def paper_files(tmp_path_factory):
     """Bundled prompts under the names, and in the nesting, of the paper's files."""
     folder = tmp_path_factory.mktemp("paper")
-    sets = pdsf.prompts.factual()[::5], pdsf.prompts.narrative(), pdsf.prompts.narrative()[::2]
+    narrative = pdsf.prompts.narrative()
+    sets = pdsf.prompts.factual()[::5], narrative[::-1], narrative[::2]
     for file, prompts in zip(replication.FILES.values(), sets, strict=True):
         groups = [
             {"group_id": group, "variants": [{"prompt": text} for text in rows["text"]]}

@@ -210,6 +210,7 @@ def test_a_model_partly_on_disk_gives_the_same_study(whole, models, tmp_path):
     )
 
 
+@pytest.mark.ties
 def test_one_model_or_twin_is_held_at_a_time(models, tmp_path, loads, monkeypatch):
     held, alive, fit = [], weakref.WeakSet(), report_lenses.fit
 
