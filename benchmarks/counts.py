@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import pdsf_lens as pdsf
 from pdsf_lens.models.engine import decode
-from pdsf_lens.models.fast import cuda_graphs
+from pdsf_lens.models.fast import choice, recorded_steps
 
 READS = {"cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__float__"}
 FOUR = {bin: pdsf.Rotate(bin) for bin in ("D", "S", "F-topK", "random")}
@@ -77,7 +77,8 @@ def _counted(call):
 
     with (
         mock.patch.dict(decode.CHECK_EVERY, cpu=decode.CHECK_EVERY["accelerator"]),
-        mock.patch.dict(cuda_graphs.RECORDERS, cpu=operators.record),
+        mock.patch.dict(choice.STEPPERS, cpu=choice.STEPPERS["cuda"]),
+        mock.patch.dict(recorded_steps.RECORDERS, cpu=operators.record),
         mock.patch.object(decode, "stop_tokens", return_value=[]),
         mock.patch("pdsf_lens.models.engine.batching.CPU_BYTES", 2**36),
         mock.patch("pdsf_lens.interventions.decoding.decode", counted),

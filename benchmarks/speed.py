@@ -104,9 +104,9 @@ def sampled(subject, lens):
     )
 
 
-def with_a_users_hook(subject, lens):
+def with_a_users_hook(subject, lens, count):
     """Any hook of the user's sends us down the plain path."""
-    rows, edits = list(range(PROMPTS // 2)), {"D": EDITS["D"]}
+    rows, edits = list(range(count)), {"D": EDITS["D"]}
     batch = Batch(lens, lens.block(0.7), [None, "D"], rows)
     with lens.model.hooks([("blocks.0.hook_resid_post", lambda resid, hook: resid)]):
         ours = measure(lambda: lens.generate(subject.prompts[rows], edits, max_new_tokens=STEPS))
@@ -200,7 +200,8 @@ WORK = {
     "experiment": partial(generation, count=PROMPTS, bins=BINS, title="The experiment"),
     "single": partial(generation, count=1, bins=BINS[:1], title="One prompt, one edit"),
     "sampled": sampled,
-    "hook": with_a_users_hook,
+    "hook": partial(with_a_users_hook, count=PROMPTS // 2),
+    "single-hook": partial(with_a_users_hook, count=1),
     "map": partial(depth_map, count=PROMPTS, every=1),
     "small-map": partial(depth_map, count=20, every=5),
     "patching": patching_map,

@@ -1,58 +1,53 @@
 """The recorded decode step gives the plain path's tokens.
 
-Without a GPU, a tape of operators stands in for a CUDA graph. Like one, it replays no Python,
-writes to the same memory each time, and refuses whatever would make the host wait.
+Without a GPU, the CPU's tape stands in for a CUDA graph at every size. Like one, it replays no
+Python and writes to the same memory each time, and it must meet nothing that makes the host wait.
 """
 
 import pytest
 import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import pdsf_lens as pdsf
+from pdsf_lens.models.bridged import Bridged
 from pdsf_lens.models.engine import decode
-from pdsf_lens.models.fast import cuda_graphs as graphs
+from pdsf_lens.models.fast import choice
+from pdsf_lens.models.fast import recorded_steps as steps
+from pdsf_lens.models.fast.tape import Tape
 
 STEPS = {"max_new_tokens": 10}
 EDITS = {"D": pdsf.Dose(pdsf.Rotate("D"), 0.1), "lag": pdsf.Freeze("S", lag=1)}
-WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "lift_fresh"}
 
 
-class Tape(TorchDispatchMode):
-    def __init__(self, segment, device=None):
-        super().__init__()
-        self.calls = []
-        segment()
-        with self:
-            self.output = segment()
+class NothingSent(TorchDispatchMode):
+    """A CUDA graph cannot make a tensor from the host's numbers."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.overloadpacket.__name__ in WAITS:
-            raise RuntimeError(f"{operator} is not permitted when stream is capturing")
-        made = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
-            self.calls.append((operator, args, kwargs or {}, made))
-        return made
+        assert operator is not torch.ops.aten.lift_fresh.default
+        return operator(*args, **(kwargs or {}))
 
-    def __call__(self):
-        for operator, args, kwargs, made in self.calls:
-            for old, new in zip(*map(tree_leaves, (made, operator(*args, **kwargs))), strict=True):
-                old.copy_(new)
-        return self.output
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    monkeypatch.setitem(choice.STEPPERS, "cpu", choice.STEPPERS["cuda"])
 
 
 @pytest.fixture
 def rows(monkeypatch):
-    """Records steps on any device, and lists how many rows each recording had."""
-    sizes, record = [], graphs.RECORDERS.get(tiny.DEVICE, Tape)
+    """How many rows each recording had."""
+    sizes, made, record = [], [], steps.RECORDERS[tiny.DEVICE]
 
     def noted(segment, device):
         sizes.append(len(segment()))
-        return record(segment, device)
+        with NothingSent():
+            segment()
+        made.append(record(segment, device))
+        return made[-1]
 
-    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, noted)
-    return sizes
+    monkeypatch.setitem(steps.RECORDERS, tiny.DEVICE, noted)
+    yield sizes
+    assert all(tape.calls for tape in made if isinstance(tape, Tape))
 
 
 def assert_as_plain(lens, texts, edits=EDITS, **options):
@@ -124,7 +119,7 @@ def test_a_step_is_recorded_again_without_the_finished_rows(lens, prompts, rows,
     stops = [ids[2] for ids in made[:5]]
     monkeypatch.setattr(lens.model.original_model.generation_config, "eos_token_id", stops)
     monkeypatch.setattr(decode, "CHECK_EVERY", dict.fromkeys(decode.CHECK_EVERY, 4))
-    monkeypatch.setattr(graphs, "BUSY_ROWS", 8)
+    monkeypatch.setitem(steps.BUSY_ROWS, tiny.DEVICE, 8)
     assert_as_plain(lens, prompts[:6], max_new_tokens=16)
     assert rows[0] == 18 and rows[-1] <= 9
 
@@ -136,7 +131,7 @@ def test_decoding_carries_on_when_recording_fails(prompts, monkeypatch):
         attempts.append(segment())
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, refuse)
+    monkeypatch.setitem(steps.RECORDERS, tiny.DEVICE, refuse)
     with pytest.warns(pdsf.LensWarning, match="cannot be recorded.*not permitted"):
         assert_as_plain(lens, prompts[:3])
     assert_as_plain(lens, prompts[:3])
@@ -152,6 +147,13 @@ def test_a_recording_that_runs_out_of_memory_is_tried_with_fewer_rows(lens, prom
             raise torch.OutOfMemoryError
         return segment
 
-    monkeypatch.setitem(graphs.RECORDERS, tiny.DEVICE, cramped)
+    monkeypatch.setitem(steps.RECORDERS, tiny.DEVICE, cramped)
     assert_as_plain(lens, prompts[:4])
     assert sizes[:2] == [12, 6]
+
+
+def test_a_model_that_counts_masked_positions_is_not_recorded(prompts, rows, monkeypatch):
+    monkeypatch.setattr(Bridged, "_mask_values", (torch.zeros((), device=tiny.DEVICE),) * 2)
+    with pytest.warns(pdsf.LensWarning, match="fast path does not reproduce"):
+        assert_as_plain(pdsf.fit(tiny.bridge(), prompts), prompts[:3])
+    assert not rows

@@ -13,6 +13,8 @@ from pdsf_lens.models.taps import Resid, tapped
 
 # Enough for positions to matter, and few enough to cost what one token does.
 TOKENS = 8
+# Masked positions before the last token, which must change nothing where that is relied on.
+GAP = 4
 UPGRADE = 'Install "transformer-lens>=4"'
 
 
@@ -78,7 +80,10 @@ class OwnPass:
         """Whether cached decoding with these shortcuts gives the last token's logits."""
         model, tokens = self.model, self.tokens.repeat(1 + shortcuts.share_passes, 1)
         model.shortcuts, expected = shortcuts, self.logits[-1]
-        mask, cache = torch.ones_like(tokens, dtype=torch.bool), model.new_cache(TOKENS)
+        mask, cache = torch.ones_like(tokens, dtype=torch.bool), model.new_cache(TOKENS + GAP)
+        if shortcuts.share_passes and model.ignores_gaps(TOKENS + GAP):  # as recorded steps need
+            tokens = torch.cat([tokens[:, :-1], tokens[:, -GAP - 1 :]], dim=1)
+            mask = torch.cat([mask[:, :-1], ~mask[:, :GAP], mask[:, -1:]], dim=1)
         model.run(tokens[:, :-1], mask[:, :-1], cache, {})
         found: Float[Tensor, "row d_vocab"] = model.logits(
             model.run(tokens[:, -1:], mask, cache, {})[:, 0]

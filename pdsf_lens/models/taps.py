@@ -14,6 +14,8 @@ Taps = Mapping[int, Callable[[Resid], Resid]]
 """Callbacks on the states at the model's site, by layer."""
 KnownResid = tuple[int, Resid]
 """A layer and its known `resid_post`, so that the blocks up to it need not run."""
+Segment = Callable[[], Resid]
+"""A pass through some blocks, whose inputs are tensors that stay where they are."""
 
 
 class Arrived(Exception):

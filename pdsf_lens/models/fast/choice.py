@@ -5,13 +5,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from jaxtyping import Int
+from torch import Tensor
+
 from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
-from pdsf_lens.models.fast import cuda_graphs
+from pdsf_lens.models.engine.streams import Batch
+from pdsf_lens.models.fast import shared_prompts
 from pdsf_lens.models.fast.branching import branching
+from pdsf_lens.models.fast.kernels import few_rows
+from pdsf_lens.models.fast.recorded_steps import recording
 from pdsf_lens.models.fast.shared_prompts import sharing
 from pdsf_lens.models.self_check import OwnPass, probe_tokens
 from pdsf_lens.models.sites import POST, check_writes
+
+# On a CPU, more rows than this gain little from a recording.
+RECORDED_ROWS = 8
 
 
 class fast_paths:
@@ -59,8 +68,8 @@ def choose(model: Model) -> None:
     elif fast_paths.enabled and model.ordinary and not (model.hooks or model.spliced):
         fast = replace(plain, share_passes=True, unwrap=model.unwrappable, sdpa=model.takes_sdpa)
         if _passes(model, fast):
-            stepper = _stepper(model)
-            shares = stepper is branching and fast.sdpa and model.dtype.itemsize >= 4
+            stepper = STEPPERS.get(model.device.type)
+            shares = stepper is _on_cpu and fast.sdpa and model.dtype.itemsize >= 4
             model.shortcuts = replace(fast, share_keys=sharing if shares else None, stepper=stepper)
             return
         if _passes(model, plain):
@@ -72,11 +81,18 @@ def choose(model: Model) -> None:
     model.shortcuts = plain
 
 
-def _stepper(model: Model) -> Callable[..., Any] | None:
-    """Branching looks at every step's tokens, which an accelerator would have to wait for."""
-    if model.device.type in cuda_graphs.RECORDERS:
-        return cuda_graphs.recording if cuda_graphs.recordable(model) else None
-    return branching if model.device.type == "cpu" else None
+def _on_cpu(batch: Batch, prompts: Int[Tensor, "row"], steps: int, *rest: Any) -> Any:
+    """A few short rows gain most from a recording, and others from the work that they share."""
+    few = len(prompts) <= min(RECORDED_ROWS, few_rows(batch.model.device))
+    short = len(prompts) * batch.capacity(steps) <= shared_prompts.MIN_SHARED
+    recorded = (
+        few and short and batch.model.shortcuts.unwrap and recording(batch, prompts, steps, *rest)
+    )
+    return recorded or branching(batch, prompts, steps, *rest)
+
+
+# Branching looks at every step's tokens, which an accelerator would have to wait for.
+STEPPERS: dict[str, Callable[..., Any]] = {"cpu": _on_cpu, "cuda": recording}
 
 
 def _passes(model: Model, shortcuts: Shortcuts) -> bool:
