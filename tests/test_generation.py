@@ -11,7 +11,7 @@ UNEVEN = [
     "The tide came in over the flats.",
     "Why?",
     "A rather longer one, " * 9,
-    "It rained.",
+    "It rained again.",
 ]
 
 
@@ -51,7 +51,7 @@ def test_capture_gives_transformers_hidden_states_one_prompt_at_a_time(family):
 
 
 def test_a_prompts_result_does_not_depend_on_its_batch(either):
-    vectors = torch.randn(len(UNEVEN), tiny.WIDTH, generator=torch.Generator().manual_seed(2))
+    vectors = torch.randn(len(UNEVEN), tiny.WIDTH, generator=torch.Generator().manual_seed(1))
 
     def edits(own):
         return {

@@ -11,11 +11,10 @@ from torch import Tensor
 from pdsf_lens.errors import warn
 from pdsf_lens.models.adapter import Model, Shortcuts
 from pdsf_lens.models.engine.streams import Batch
-from pdsf_lens.models.fast import shared_prompts
 from pdsf_lens.models.fast.branching import branching
 from pdsf_lens.models.fast.kernels import few_rows
 from pdsf_lens.models.fast.recorded_steps import recording
-from pdsf_lens.models.fast.shared_prompts import sharing
+from pdsf_lens.models.fast.shared_prompts import MIN_SHARED, sharing
 from pdsf_lens.models.self_check import OwnPass, probe_tokens
 from pdsf_lens.models.sites import POST, check_writes
 
@@ -82,12 +81,15 @@ def choose(model: Model) -> None:
 
 
 def _on_cpu(batch: Batch, prompts: Int[Tensor, "row"], steps: int, *rest: Any) -> Any:
-    """A few short rows gain most from a recording, and others from the work that they share."""
-    few = len(prompts) <= min(RECORDED_ROWS, few_rows(batch.model.device))
-    short = len(prompts) * batch.capacity(steps) <= shared_prompts.MIN_SHARED
-    recorded = (
-        few and short and batch.model.shortcuts.unwrap and recording(batch, prompts, steps, *rest)
-    )
+    """A few short rows gain most from a recording, and others from the work that they share.
+
+    A recording keeps every tensor of a step, so it is not for code that copies weights. Nor can it
+    read shared keys.
+    """
+    model, rows = batch.model, len(prompts)
+    lean = model.shortcuts.unwrap and rows <= min(RECORDED_ROWS, few_rows(model.device))
+    short = rows * batch.capacity(steps) <= MIN_SHARED
+    recorded = recording(batch, prompts, steps, *rest) if lean and short else None
     return recorded or branching(batch, prompts, steps, *rest)
 
 

@@ -95,15 +95,19 @@ def attention(
     module: nn.Module, query: Heads, keys: Heads, values: Heads, mask: Tensor | None, **options: Any
 ) -> tuple[Float[Tensor, "row pos head d_head"], None]:
     """SDPA that never copies the keys and values which a group of query heads shares."""
-    usual = mask is not None and mask.shape[1] == 1 and options.get("position_bias") is None
+    if mask is None or mask.shape[1] != 1 or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, keys, values, mask, **options)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    if usual and (shared := getattr(keys, "shared_prompts", None)) is not None:
+    if (shared := getattr(keys, "shared_prompts", None)) is not None:
         return shared.attend(module.layer_idx, query * scale, keys, values, mask), None
-    if usual and query.shape[2] == 1:  # a group's heads can pass for positions
+    if query.shape[2] == 1:  # a group's heads can pass for positions
         query = rearrange(query, "row (head group) 1 d -> row head group d", head=keys.shape[1])
-        z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        if mask.is_cpu and mask.dtype == query.dtype == torch.float32:  # where this is quicker
+            z = mask.add(query @ keys.mT, alpha=scale).softmax(dim=-1) @ values
+        else:
+            z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return rearrange(z, "row head group d -> row 1 (head group) d"), None
-    if usual and query.is_cpu:  # a GPU would fall back on its slowest kernel for this
+    if query.is_cpu:  # a GPU would fall back on its slowest kernel for this
         z = F.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
         return z.transpose(1, 2).contiguous(), None
     return sdpa_attention_forward(module, query, keys, values, mask, **options)

@@ -28,7 +28,7 @@ def _with_out(operator: Any) -> Any:
 
     packet, wanted = operator.overloadpacket, [*inputs(operator), ("out", "Tensor")]
     overloads = (getattr(packet, name) for name in packet.overloads())
-    return next((overload for overload in overloads if inputs(overload) == wanted), None)
+    return next((overload.op for overload in overloads if inputs(overload) == wanted), None)
 
 
 def _several(made: Any) -> Any:
@@ -68,7 +68,7 @@ class _Operators(TorchDispatchMode):
             self.calls.append(partial(made.copy_, made.clone()))
         elif not (func.is_view or func is aten._unsafe_view.default):
             self.steady &= _steady(func, args, made)
-            call = partial(func, *args, **kwargs)
+            call = partial(func.op, *args, **kwargs)
             if func is aten.clone.default:
                 call = partial(made.copy_, args[0])
             elif not func._schema.is_mutable:
