@@ -5,6 +5,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from test_families import FAMILIES, REFUSED, pair
+from test_recorded_steps import assert_as_plain
 
 import pdsf_lens as pdsf
 from pdsf_lens.models.fast import recorded_steps
@@ -55,13 +56,6 @@ def tapes(monkeypatch):
     recorders = {"cpu": lambda *segment: made.append(Tape(*segment)) or made[-1]}
     monkeypatch.setattr(recorded_steps, "RECORDERS", recorders)
     return made
-
-
-def assert_as_plain(lens, texts, edits, steps=10):
-    found = lens.generate(texts, edits, layer=1, max_new_tokens=steps).tokens
-    with pdsf.fast_paths(False):
-        assert found == lens.generate(texts, edits, layer=1, max_new_tokens=steps).tokens
-    return found
 
 
 @pytest.mark.filterwarnings("error::pdsf_lens.LensWarning")

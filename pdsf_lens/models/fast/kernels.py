@@ -79,14 +79,15 @@ def _by_slices(weight: Weight, bias: Tensor | None) -> Kernel:
     (d_out, d_in), threads = weight.shape, torch.get_num_threads()
     count = math.gcd(d_out, 2 ** (max(threads, d_out // SLICE) - 1).bit_length())
     slices, by_rows = weight.view(count, -1, d_in).mT, weight.stride(1) == 1
+    # Where each input's weights lie together, so do those of a slice of the inputs.
+    bands = slices if by_rows else weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
 
     def kernel(x: Tensor) -> Tensor:
         x, n = x.contiguous(), x.numel() // d_in
         if by_rows or n > VERY_FEW_ROWS:
             rows = x.as_strided((count, n, d_in), (0, d_in, 1))
             found = torch.bmm(rows, slices).transpose(0, 1)
-        else:  # each input's weights lie together, and so do those of a slice of the inputs
-            bands = weight.T.unflatten(0, (math.gcd(d_in, threads), -1))
+        else:
             found = torch.bmm(x.view(n, len(bands), -1).transpose(0, 1), bands).sum(dim=0)
         found = found.contiguous().view(*x.shape[:-1], d_out)
         return found if bias is None else found.add_(bias)

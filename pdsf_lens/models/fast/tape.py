@@ -40,6 +40,18 @@ def _refill(made: Any, call: Callable[[], Any]) -> None:
         old.copy_(new)
 
 
+def _again(operator: Any, args: Any, kwargs: Any, made: Any) -> Callable[[], Any]:
+    """A call that runs an operator anew, and leaves its result in what it `made`."""
+    call = partial(operator.op, *args, **kwargs)
+    if operator._schema.is_mutable:
+        return call
+    if operator is aten.clone.default:
+        return partial(made.copy_, args[0])
+    if out := _with_out(operator):
+        return partial(out, *args, **kwargs, out=made)
+    return partial(_refill, made, call)
+
+
 def _steady(operator: Any, args: Any, made: Any) -> bool:
     """Whether an operator tells Python no value, and its tensors keep their shapes."""
     if operator is aten.index.Tensor:
@@ -68,15 +80,7 @@ class _Operators(TorchDispatchMode):
             self.calls.append(partial(made.copy_, made.clone()))
         elif not (func.is_view or func is aten._unsafe_view.default):
             self.steady &= _steady(func, args, made)
-            call = partial(func.op, *args, **kwargs)
-            if func is aten.clone.default:
-                call = partial(made.copy_, args[0])
-            elif not func._schema.is_mutable:
-                out = _with_out(func)
-                call = (
-                    partial(out, *args, **kwargs, out=made) if out else partial(_refill, made, call)
-                )
-            self.calls.append(call)
+            self.calls.append(_again(func, args, kwargs, made))
         return made
 
 
